@@ -1,0 +1,164 @@
+"""Builds the CUDA extension, xops._C. Everything else about the package is in pyproject.toml."""
+
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from setuptools import Extension, setup
+from torch.utils import cpp_extension
+
+ROOT = Path(__file__).resolve().parent
+BYTES_PER_JOB = 2 << 30  # one nvcc run peaks at about 1 GB
+
+COMMON_FLAGS = ["-std=c++20", "-O3", "-DNDEBUG"]
+CXX_FLAGS = [*COMMON_FLAGS, "-g0", "-fvisibility=hidden"]
+NVCC_FLAGS = [*COMMON_FLAGS, "-Xcompiler=-fvisibility=hidden", "-Xptxas=--warn-on-spills"]
+HOPPER_TARGETS = ["-gencode=arch=compute_90a,code=sm_90a"]
+# The driver compiles the PTX for every GPU after sm_90.
+PORTABLE_TARGETS = [
+    "-gencode=arch=compute_80,code=sm_80",
+    "-gencode=arch=compute_90,code=sm_90",
+    "-gencode=arch=compute_90,code=compute_90",
+]
+
+
+def sources(*patterns: str) -> list[str]:
+    return sorted(str(path.relative_to(ROOT)) for p in patterns for path in ROOT.glob(p))
+
+
+def compiler_wheels(cuda: str) -> str:
+    """The requirement that brings the nvcc of this CUDA version, from 13.0 on."""
+    return f"cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]=={cuda}.*"
+
+
+def find_toolkit(cuda: str) -> Path | None:
+    """The toolkit that the user named, else the one in NVIDIA's wheels, else the system's."""
+    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
+        return Path(home)
+    for folder in sys.path:
+        wheels = Path(folder, "nvidia", f"cu{cuda.split('.')[0]}")
+        if (wheels / "bin/nvcc").exists():
+            return wheels
+    nvcc = shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
+    if nvcc is None:
+        return None
+    # What is on PATH may be a wrapper script, so nvcc is asked where it lives.
+    command = [nvcc, "--dryrun", "-E", "-x", "cu", os.devnull]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    top = re.search(r"^#\$ TOP=(.+)$", report, re.MULTILINE)
+    return Path(top[1]).resolve() if top else Path(nvcc).parent.parent
+
+
+def require_toolkit(cuda: str) -> Path:
+    """The toolkit, or an exit with the way to get one that fits torch's CUDA version."""
+    major = int(cuda.split(".")[0])
+    fix = (
+        f"Install the CUDA {major} toolkit and run: CUDA_HOME=/usr/local/cuda-{cuda} pip install ."
+    )
+    if major >= 13:
+        fix = (
+            f"Run: pip install '{compiler_wheels(cuda)}' && "
+            "env -u CUDA_HOME -u CUDA_PATH pip install --no-build-isolation ."
+        )
+    toolkit = find_toolkit(cuda)
+    if toolkit is None or not (toolkit / "bin/nvcc").exists():
+        sys.exit(f"xops: found no nvcc{f' in {toolkit}' if toolkit else ''}. {fix}")
+    banner = subprocess.check_output([toolkit / "bin/nvcc", "--version"], text=True)
+    if f"release {major}." not in banner:
+        release = re.findall(r"release ([\d.]+)", banner)[0]
+        sys.exit(
+            f"xops: the nvcc in {toolkit} is for CUDA {release}, but this build's torch "
+            f"{torch.__version__} is for CUDA {cuda}. {fix}\nIf your own torch is for CUDA "
+            f"{release}, build against it: pip install --no-build-isolation ."
+        )
+    return toolkit
+
+
+def package_folder(name: str, requirement: str) -> Path:
+    spec = importlib.util.find_spec(name)
+    if spec is None or spec.origin is None:
+        sys.exit(f"xops: the build needs {requirement}. Run: pip install {requirement}")
+    return Path(spec.origin).parent
+
+
+def cutlass_headers() -> Path:
+    checkout = ROOT / "third_party/cutlass/include"
+    if checkout.is_dir():
+        return checkout
+    return package_folder("cutlass_library", "nvidia-cutlass==4.2.0.0") / "source/include"
+
+
+def job_count(cores: int, available_bytes: int) -> int:
+    return max(1, min(cores, available_bytes // BYTES_PER_JOB))
+
+
+def available_memory() -> int:
+    """Free memory, within the container's limit if there is one."""
+    limit = Path("/sys/fs/cgroup/memory.max")
+    text = limit.read_text().strip() if limit.exists() else "max"
+    return min(int(psutil.virtual_memory().available), sys.maxsize if text == "max" else int(text))
+
+
+class BuildKernels(cpp_extension.BuildExtension):
+    def run(self) -> None:
+        cuda = str(torch.version.cuda)
+        toolkit = require_toolkit(cuda)
+        cpp_extension.CUDA_HOME = str(toolkit)
+        jobs = job_count(len(os.sched_getaffinity(0)), available_memory())
+        os.environ.setdefault("MAX_JOBS", str(jobs))
+        (extension,) = self.extensions
+        extension.include_dirs = [
+            str(ROOT / "csrc"),
+            # Ahead of torch's copy of pybind11, which refuses the stable ABI.
+            str(package_folder("pybind11", "pybind11") / "include"),
+            str(cutlass_headers()),
+            *cpp_extension.include_paths("cuda"),
+        ]
+        extension.library_dirs = [*cpp_extension.library_paths("cuda"), str(toolkit / "lib")]
+        # NVIDIA's wheels hold the runtime under its versioned name alone.
+        runtime = f":libcudart.so.{cuda.split('.')[0]}"
+        extension.libraries = ["torch_cpu", "torch_cuda", runtime]
+        super().run()
+
+    def build_extension(self, extension: Extension) -> None:
+        # An extension has one set of nvcc flags, and these files are for sm_90a alone.
+        extension.extra_objects = self.compiler.compile(
+            sources("csrc/gemm/instances/*.cu"),
+            output_dir=os.path.join(self.build_temp, "hopper"),
+            include_dirs=extension.include_dirs,
+            extra_postargs={"cxx": [], "nvcc": NVCC_FLAGS + HOPPER_TARGETS},
+        )
+        super().build_extension(extension)
+
+
+def extension_options() -> dict[str, Any]:
+    """Nothing where torch has no CUDA: xops then runs its reference tier."""
+    cuda = torch.version.cuda
+    if cuda is None or sys.platform != "linux":
+        return {}
+    extension = Extension(
+        "xops._C",
+        sources("csrc/**/*.cpp", "csrc/rowwise/*.cu"),
+        depends=sources("csrc/**/*.h", "csrc/**/*.cuh", "csrc/gemm/instances/*.cu"),
+        define_macros=[("TORCH_TARGET_VERSION", "0x020b000000000000"), ("USE_CUDA", None)],
+        language="c++",
+    )
+    flags: Any = {"cxx": CXX_FLAGS, "nvcc": NVCC_FLAGS + PORTABLE_TARGETS}
+    extension.extra_compile_args = flags
+    fetch_compiler = find_toolkit(cuda) is None and int(cuda.split(".")[0]) >= 13
+    return {
+        "ext_modules": [extension],
+        "cmdclass": {"build_ext": BuildKernels},
+        "setup_requires": [compiler_wheels(cuda)] if fetch_compiler else [],
+    }
+
+
+if __name__ == "__main__":
+    setup(**extension_options())
