@@ -1,0 +1,29 @@
+#include "rowwise/batch.cuh"
+#include "rowwise/rowwise.h"
+
+namespace xops::rowwise {
+
+struct CopyJob {
+  static constexpr int kWidth = 8;
+  Matrix from, to;
+  Division<kWidth> division;
+
+  CopyJob() = default;
+  explicit CopyJob(const Copy& args) : from(args.from), to(args.to), division({&to, &from}) {}
+
+  int64_t threads() const { return division.shares(); }
+
+  __device__ void run(int64_t index) const {
+    if (index >= division.shares()) return;
+    const auto share = division.share(index);
+    float values[kWidth];
+    with_type(from.dtype, [&](auto type) { share.load<decltype(type)>(from, values); });
+    with_type(to.dtype, [&](auto type) { share.store<decltype(type)>(to, values); });
+  }
+};
+
+void copy(std::span<const Copy> jobs, const Stream& stream) {
+  launch_batches<CopyJob>(jobs, stream);
+}
+
+}  // namespace xops::rowwise
