@@ -1,0 +1,55 @@
+#include "gemm/gemm.h"
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "gemm/tensor_map.h"
+
+namespace xops::gemm {
+namespace {
+
+int64_t k_blocks(const Matrix& operand) { return ceil_div(operand.cols, kTileK); }
+
+Shape shape_of(const Matrix& a, const Matrix& b) {
+  return {a.rows, b.rows, k_blocks(a), !row_major(b)};
+}
+
+template <class Act, class Args>
+void run_typed(DType dtype, std::span<const Args> problems, const Plan& plan,
+               const Stream& stream) {
+  if (dtype == DType::kBFloat16)
+    launch_instance<__nv_bfloat16, Act>(problems, plan, stream);
+  else
+    launch_instance<__half, Act>(problems, plan, stream);
+}
+
+}  // namespace
+
+Shape shape_of(const LinearArgs& args) {
+  Shape shape = shape_of(args.terms[0].a, args.terms[0].b);
+  shape.k_blocks += k_blocks(args.terms[1].a);
+  return shape;
+}
+
+Shape shape_of(const GateUpArgs& args) { return shape_of(args.x, args.w1); }
+
+Shape shape_of(const GateUpGradArgs& args) { return shape_of(args.dy, args.w3.t()); }
+
+void run(std::span<const LinearArgs> problems, const Plan& plan, const Stream& stream) {
+  run_typed<void>(problems[0].terms[0].a.dtype, problems, plan, stream);
+}
+
+void run(const GateUpArgs& args, Activation activation, const Plan& plan, const Stream& stream) {
+  with_activation(activation, [&]<class Act>() {
+    run_typed<Act>(args.x.dtype, std::span(&args, 1), plan, stream);
+  });
+}
+
+void run(const GateUpGradArgs& args, Activation activation, const Plan& plan,
+         const Stream& stream) {
+  with_activation(activation, [&]<class Act>() {
+    run_typed<Act>(args.dy.dtype, std::span(&args, 1), plan, stream);
+  });
+}
+
+}  // namespace xops::gemm

@@ -1,0 +1,70 @@
+// The Hopper GEMM as the rest of xops sees it: one argument struct for each epilogue.
+//
+// A product is A [M, K] times the transpose of B [N, K]. Operands are bf16 or fp16 and satisfy
+// addressable(); results satisfy storable(). Biases have the operands' dtype and any stride.
+#pragma once
+
+#include <span>
+
+#include "common/activation.h"
+#include "common/device.h"
+#include "common/matrix.h"
+#include "gemm/planner.h"
+
+namespace xops::gemm {
+
+struct Term {
+  Matrix a, b;
+};
+
+// out = the sum of the terms' products + bias, and a_sum = the sums of A's rows.
+//
+// Where the plan splits K, each part writes results of its own: `out` holds them one below the
+// other, padded to whole units, and `a_sum` has a row for each.
+struct LinearArgs {
+  static constexpr Kind kKind = Kind::kLinear;
+  Term terms[2];            // the second is optional, and laid out like the first
+  Matrix out;               // the operands' dtype or fp32
+  Matrix bias;              // optional
+  Matrix a_sum;             // optional; the operands' dtype or fp32
+  bool accumulate = false;  // adds to what `out` holds, which is then fp32
+};
+
+// gate = x w1' + b1, up = x w2' + b2, hidden = act(gate) * up.
+struct GateUpArgs {
+  static constexpr Kind kKind = Kind::kGateUp;
+  Matrix x, w1, w2;  // the weights are laid out alike
+  Matrix b1, b2;     // each optional
+  Matrix gate, up;   // both or neither
+  Matrix hidden;
+};
+
+// The gradients of gate and up, from dhidden = dy w3.
+struct GateUpGradArgs {
+  static constexpr Kind kKind = Kind::kGateUpGrad;
+  Matrix dy, w3;  // [T, O] and [O, H]
+  Matrix gate, up;
+  Matrix dgate, dup;  // may be the very memory of gate and up
+  Matrix hidden;      // optional: the forward's result again
+  // Optional, fp32: the column sums of dgate and of dup, a row for each warpgroup's rows.
+  Matrix column_sums[2];
+};
+
+Shape shape_of(const LinearArgs& args);
+Shape shape_of(const GateUpArgs& args);
+Shape shape_of(const GateUpGradArgs& args);
+
+// The rows that one part of a split product takes in LinearArgs::out.
+inline int64_t rows_per_split(const Tile& tile, const Grid& grid) {
+  return int64_t{grid.units_m} * tile.m * (grid.shared == Shared::kB ? 2 : 1);
+}
+
+void run(std::span<const LinearArgs> problems, const Plan& plan, const Stream& stream);
+void run(const GateUpArgs& args, Activation activation, const Plan& plan, const Stream& stream);
+void run(const GateUpGradArgs& args, Activation activation, const Plan& plan, const Stream& stream);
+
+// Launches the kernel of the plan's tile. Each file in instances/ compiles it for one element type.
+template <class T, class Act, class Args>
+void launch_instance(std::span<const Args> problems, const Plan& plan, const Stream& stream);
+
+}  // namespace xops::gemm

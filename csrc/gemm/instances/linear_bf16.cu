@@ -1,0 +1,5 @@
+#include "gemm/instance.cuh"
+
+namespace xops::gemm {
+XOPS_GEMM_INSTANCE(LinearArgs, bf16, void);
+}

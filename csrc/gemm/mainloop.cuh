@@ -1,0 +1,154 @@
+// A consumer warpgroup's K loop: WGMMA over the stages as they fill.
+#pragma once
+
+#include <cute/arch/mma_sm90.hpp>
+
+#include <utility>
+
+#include "common/numeric.cuh"
+#include "gemm/pipeline.cuh"
+
+namespace xops::gemm {
+
+// Warp w of a warpgroup holds rows 16w to 16w + 15 of each 64-row block. Of each group g of eight
+// columns, lane l holds columns 2(l % 4) and the next: of row l / 4 in values[4g] and
+// values[4g + 1], and of row l / 4 + 8 in the two after them.
+template <class Config>
+struct Accumulator {
+  float values[Config::kBlocksM][Config::kN / 2];
+  float a_sums[Config::kBlocksM][4];  // likewise, with the row's sum in every column
+};
+
+// d = a b' + (add ? d : 0) for 64 rows and 16 of K, with both operands in shared memory.
+template <class T, bool TransposedA, bool TransposedB, int Size>
+__device__ __forceinline__ void wgmma(uint64_t a, uint64_t b, float (&d)[Size], bool add) {
+  namespace gmma = cute::SM90::GMMA;
+  using Element = std::conditional_t<std::is_same_v<T, bf16>, cute::bfloat16_t, cute::half_t>;
+  using Op = decltype(gmma::ss_op_selector<Element, Element, float,
+                                           cute::Shape<cute::_64, cute::Int<2 * Size>, cute::_16>,
+                                           TransposedA ? gmma::Major::MN : gmma::Major::K,
+                                           TransposedB ? gmma::Major::MN : gmma::Major::K>());
+  [&]<size_t... I>(std::index_sequence<I...>) {
+    Op::fma(a, b, d[I]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+  }(std::make_index_sequence<Size>{});
+}
+
+// A WGMMA matrix descriptor. Its fields count in 16 bytes.
+struct Descriptor {
+  uint32_t low, high;
+
+  __device__ __forceinline__ Descriptor(const void* start, int leading_bytes, int stride_bytes,
+                                        bool swizzled)
+      : low((cute::cast_smem_ptr_to_uint(start) >> 4 & 0x3fff) | leading_bytes / 16 << 16),
+        high(stride_bytes / 16 | swizzled << 30) {}
+
+  // In both orientations, groups of eight 128-byte rows follow one another.
+  static __device__ __forceinline__ Descriptor of_stage(const void* start) {
+    return {start, kPanelBytes, 8 * kRowBytes, true};
+  }
+
+  __device__ __forceinline__ uint64_t at(int bytes) const {
+    return uint64_t{high} << 32 | (low + bytes / 16);
+  }
+};
+
+// Keeps the compiler from moving ordinary uses of the registers across a WGMMA's start or wait.
+template <int Rows, int Cols>
+__device__ __forceinline__ void fence_registers(float (&registers)[Rows][Cols]) {
+#pragma unroll
+  for (int i = 0; i < Rows * Cols; ++i)
+    cute::warpgroup_fence_operand(registers[i / Cols][i % Cols]);
+}
+
+template <class T, class Config, class Storage>
+class Mainloop {
+ public:
+  __device__ Mainloop(Storage& storage, int warpgroup, int cluster)
+      : storage_(storage), warpgroup_(warpgroup), cluster_(cluster), turn_phase_(warpgroup ^ 1) {}
+
+  // Passes over the stages of a tile that belongs to the other warpgroup.
+  __device__ __forceinline__ void skip(int k_blocks) { cursor_.skip(k_blocks); }
+
+  // The orientations are immediates of the instruction, so each pair of them has its own loop.
+  template <bool SumA>
+  __device__ __forceinline__ void run(Accumulator<Config>& acc, int k_blocks, bool transposed_a,
+                                      bool transposed_b) {
+    if (transposed_a) {
+      if (transposed_b)
+        loop<true, true, SumA>(acc, k_blocks);
+      else
+        loop<true, false, SumA>(acc, k_blocks);
+    } else {
+      if (transposed_b)
+        loop<false, true, SumA>(acc, k_blocks);
+      else
+        loop<false, false, SumA>(acc, k_blocks);
+    }
+  }
+
+ private:
+  template <bool TransposedA, bool TransposedB, bool SumA>
+  __device__ __forceinline__ void loop(Accumulator<Config>& acc, int k_blocks) {
+    if constexpr (Config::kPingpong) {
+      storage_.turn[warpgroup_].wait(turn_phase_);
+      turn_phase_ ^= 1;
+    }
+    int previous = multiply_stage<TransposedA, TransposedB, SumA>(acc, false);
+#pragma unroll 1
+    for (int k = 1; k < k_blocks; ++k) {
+      const int stage = multiply_stage<TransposedA, TransposedB, SumA>(acc, true);
+      // One stage's products stay in flight while the stage before it is handed back.
+      cute::warpgroup_wait<1>();
+      release(previous);
+      previous = stage;
+    }
+    if constexpr (Config::kPingpong) {
+      if (lane_index() == 0) storage_.turn[warpgroup_ ^ 1].arrive();
+    }
+    cute::warpgroup_wait<0>();
+    fence_registers(acc.values);
+    if constexpr (SumA) fence_registers(acc.a_sums);
+    release(previous);
+  }
+
+  // Starts the products of the next stage, and returns that stage.
+  template <bool TransposedA, bool TransposedB, bool SumA>
+  __device__ __forceinline__ int multiply_stage(Accumulator<Config>& acc, bool add) {
+    // 16 of K lie 32 bytes along a row, or 16 rows down a transposed panel.
+    constexpr int kStepA = TransposedA ? 16 * kRowBytes : 32;
+    constexpr int kStepB = TransposedB ? 16 * kRowBytes : 32;
+    const int index = cursor_.stage;
+    storage_.full[index].wait(cursor_.phase);
+    cursor_.step();
+    const char* stage = storage_.stages[index];
+    const int first_row = Config::kPingpong ? 0 : warpgroup_ * Config::kWarpgroupRows;
+    const auto a = Descriptor::of_stage(stage + first_row * kRowBytes);
+    const auto b = Descriptor::of_stage(stage + Config::kM * kRowBytes);
+    const Descriptor ones(storage_.ones, 128, 128, false);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int k = 0; k < kTileK / 16; ++k) {
+#pragma unroll
+      for (int m = 0; m < Config::kBlocksM; ++m) {
+        const uint64_t rows = a.at(m * kPanelBytes + k * kStepA);
+        wgmma<T, TransposedA, TransposedB>(rows, b.at(k * kStepB), acc.values[m], add || k > 0);
+        if constexpr (SumA)
+          wgmma<T, TransposedA, false>(rows, ones.at(0), acc.a_sums[m], add || k > 0);
+      }
+    }
+    cute::warpgroup_commit_batch();
+    return index;
+  }
+
+  // Both producers of a cluster write into this block's stage, so both are told.
+  __device__ __forceinline__ void release(int stage) {
+    storage_.empty[stage].arrive(lane_index(), lane_index() < cluster_);
+  }
+
+  Storage& storage_;
+  const int warpgroup_, cluster_;
+  uint32_t turn_phase_;  // a new barrier counts as having passed phase 1: warpgroup 0 goes first
+  Cursor<Storage::kStages> cursor_;
+};
+
+}  // namespace xops::gemm

@@ -1,0 +1,51 @@
+// Chooses the tile, the clusters, the split of K and the tile order of a launch: a pure function of
+// the shapes and the number of SMs.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "gemm/schedule.h"
+#include "gemm/tiles.h"
+
+namespace xops::gemm {
+
+// TMA's coordinates are 32-bit, and the last tile may reach past the matrix.
+inline constexpr int64_t kMaxExtent = int64_t{1} << 30;
+
+struct Shape {
+  int64_t m, n;  // of the result
+  int64_t k_blocks;
+  bool transposed_b = false;  // B is contiguous along N
+
+  auto operator<=>(const Shape&) const = default;
+};
+
+// Choices to take out of the planner's hands, for tests and tuning.
+struct Constraints {
+  std::optional<int> tile;
+  std::optional<Shared> shared;
+  std::optional<int> splits;
+  std::optional<int> band;  // positive for bands of rows, negative for bands of columns
+};
+
+struct Plan {
+  int tile;  // index into tiles(kind)
+  int blocks;
+  double microseconds;  // the estimate that this plan won with
+  Schedule schedule;
+};
+
+Plan plan(Kind kind, std::span<const Shape> shapes, int sm_count, const Constraints& constraints);
+
+// Whether two launches take about as little time as one that holds the products of both.
+inline bool can_separate(const Plan& together, const Plan& first, const Plan& second) {
+  return first.microseconds + second.microseconds <= 1.01 * together.microseconds;
+}
+
+// plan() under the constraints last set for `kind`, remembered for recent shapes. Thread-safe.
+Plan cached_plan(Kind kind, std::span<const Shape> shapes, int sm_count);
+void constrain(Kind kind, const Constraints& constraints);
+
+}  // namespace xops::gemm
