@@ -1,0 +1,106 @@
+// The Python module: build information, the choice of tier and the planner, none of which needs a
+// GPU. Loading it also registers the CUDA kernels of csrc/ops with PyTorch's dispatcher.
+#include <cuda_runtime_api.h>
+#include <cutlass/version.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <torch/headeronly/version.h>
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "gemm/planner.h"
+#include "ops/tier.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace xops {
+namespace {
+
+std::map<std::string, std::string> build_info() {
+  const auto version = [](int major, int minor) {
+    return std::to_string(major) + "." + std::to_string(minor);
+  };
+  return {{"CUDA", version(CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10)},
+          {"CUTLASS", version(CUTLASS_MAJOR, CUTLASS_MINOR)},
+          {"torch", version(TORCH_VERSION_MAJOR, TORCH_VERSION_MINOR)}};
+}
+
+void bind_tiers(py::module_& m) {
+  py::enum_<Tier>(m, "Tier")
+      .value("hopper", Tier::kHopper)
+      .value("portable", Tier::kPortable)
+      .value("reference", Tier::kReference);
+  py::enum_<DType>(m, "DType")
+      .value("bfloat16", DType::kBFloat16)
+      .value("float16", DType::kFloat16)
+      .value("float32", DType::kFloat32);
+  m.def("choose_tier", [](int capability, std::optional<DType> dtype) {
+    const TierChoice choice = choose_tier(capability, dtype);
+    return std::pair(choice.tier, choice.reason);
+  });
+  m.def("limit_tier", limit_tier);
+}
+
+void bind_planner(py::module_& m) {
+  using namespace gemm;
+  py::enum_<Kind>(m, "Kind")
+      .value("linear", Kind::kLinear)
+      .value("gate_up", Kind::kGateUp)
+      .value("gate_up_grad", Kind::kGateUpGrad);
+  py::enum_<Shared>(m, "Shared")
+      .value("none", Shared::kNone)
+      .value("a", Shared::kA)
+      .value("b", Shared::kB);
+  py::class_<Tile>(m, "Tile")
+      .def_readonly("m", &Tile::m)
+      .def_readonly("n", &Tile::n)
+      .def_readonly("pingpong", &Tile::pingpong);
+  py::class_<Shape>(m, "Shape")
+      .def(py::init([](int64_t m, int64_t n, int64_t k, int terms, bool transposed_b) {
+             return Shape{m, n, terms * ceil_div(k, kTileK), transposed_b};
+           }),
+           "m"_a, "n"_a, "k"_a, "terms"_a = 1, "transposed_b"_a = false);
+  py::class_<Grid>(m, "Grid")
+      .def_readonly("splits", &Grid::splits)
+      .def_readonly("shared", &Grid::shared);
+  py::class_<Plan>(m, "Plan")
+      .def_readonly("tile", &Plan::tile)
+      .def_readonly("blocks", &Plan::blocks)
+      .def_readonly("microseconds", &Plan::microseconds)
+      .def_property_readonly("grids",
+                             [](const Plan& p) {
+                               return std::vector(p.schedule.grids,
+                                                  p.schedule.grids + p.schedule.problem_count);
+                             })
+      .def("tiles_of", [](const Plan& p, int block) {
+        std::vector<std::tuple<int, int, int, int, int>> found;
+        p.schedule.for_each_tile(block, [&](const TileIndex& t) {
+          found.emplace_back(t.problem, t.m, t.n, t.k_begin, t.k_end);
+        });
+        return found;
+      });
+  m.def("tiles", [](Kind kind) { return std::vector(tiles(kind).begin(), tiles(kind).end()); });
+  m.def("plan", [](Kind kind, const std::vector<Shape>& shapes, int sm_count) {
+    return cached_plan(kind, shapes, sm_count);
+  });
+  m.def("can_separate", can_separate);
+  m.def(
+      "constrain",
+      [](Kind kind, std::optional<int> tile, std::optional<Shared> shared,
+         std::optional<int> splits,
+         std::optional<int> band) { constrain(kind, {tile, shared, splits, band}); },
+      "kind"_a, "tile"_a = py::none(), "shared"_a = py::none(), "splits"_a = py::none(),
+      "band"_a = py::none());
+}
+
+}  // namespace
+}  // namespace xops
+
+PYBIND11_MODULE(_C, m) {
+  m.def("build_info", xops::build_info);
+  xops::bind_tiers(m);
+  xops::bind_planner(m);
+}

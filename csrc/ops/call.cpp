@@ -1,0 +1,118 @@
+#include "ops/call.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include "common/check.h"
+
+namespace xops {
+namespace {
+
+int32_t shim_dtype(DType dtype) {
+  if (dtype == DType::kFloat32) return aoti_torch_dtype_float32();
+  return dtype == DType::kFloat16 ? aoti_torch_dtype_float16() : aoti_torch_dtype_bfloat16();
+}
+
+}  // namespace
+
+std::optional<DType> kernel_dtype(ScalarType type) {
+  if (type == ScalarType::BFloat16) return DType::kBFloat16;
+  if (type == ScalarType::Half) return DType::kFloat16;
+  if (type == ScalarType::Float) return DType::kFloat32;
+  return std::nullopt;
+}
+
+ScalarType scalar_type(DType dtype) {
+  if (dtype == DType::kFloat32) return ScalarType::Float;
+  return dtype == DType::kFloat16 ? ScalarType::Half : ScalarType::BFloat16;
+}
+
+Tier tier_for(const Tensor& tensor) {
+  const int capability = device_properties(tensor.get_device_index()).capability;
+  return choose_tier(capability, kernel_dtype(tensor.scalar_type())).tier;
+}
+
+Sizes sizes_of(const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  return {sizes.begin(), sizes.end()};
+}
+
+Sizes with_width(const Tensor& tensor, int64_t width) {
+  Sizes sizes = sizes_of(tensor);
+  sizes.back() = width;
+  return sizes;
+}
+
+Call::Call(const Tensor& first)
+    : guard_(first.get_device_index()),
+      stream_{device_properties(first.get_device_index())},
+      dtype_(kernel_dtype(first.scalar_type()).value()),
+      hopper_(choose_tier(stream_.device.capability, dtype_).tier == Tier::kHopper) {
+  // The guard makes no context current on a new thread, such as autograd's, and the driver cannot
+  // encode a TMA descriptor without one.
+  check_cuda(cudaSetDevice(stream_.device.index), "selecting the GPU");
+  void* handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(stream_.device.index, &handle));
+  stream_.handle = static_cast<cudaStream_t>(handle);
+}
+
+Tensor Call::empty(const Sizes& sizes, DType dtype) const {
+  Sizes strides(sizes.size(), 1);
+  for (int d = std::ssize(sizes) - 2; d >= 0; --d) strides[d] = strides[d + 1] * sizes[d + 1];
+  return empty(sizes, strides, dtype);
+}
+
+Tensor Call::empty(const Sizes& sizes, const Sizes& strides, DType dtype) const {
+  AtenTensorHandle handle;
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), shim_dtype(dtype),
+                               aoti_torch_device_type_cuda(), stream_.device.index,
+                               &handle) == AOTI_TORCH_SUCCESS) {
+    return Tensor(handle);
+  }
+  // The stable ABI drops the exception. Its opening words are what batch-size finders look for,
+  // and what xops._ops.errors turns back into torch.OutOfMemoryError.
+  check_cuda(cudaGetLastError(), "allocating memory");
+  const int64_t bytes = sizes[0] * strides[0] * size_of(dtype);
+  throw std::runtime_error("CUDA out of memory. xops tried to allocate " +
+                           std::to_string(ceil_div(bytes, 1 << 20)) + " MiB on GPU " +
+                           std::to_string(stream_.device.index) + ".");
+}
+
+Matrix Call::scratch(int64_t rows, int64_t cols, DType dtype) {
+  kept_.push_back(empty({rows, padded(cols)}, dtype));
+  return {kept_.back().data_ptr(), rows, cols, padded(cols), 1, dtype};
+}
+
+void Call::release(const Matrix& scratch) {
+  std::erase_if(kept_, [&](const Tensor& kept) { return kept.data_ptr() == scratch.data; });
+}
+
+Matrix Call::view(const Tensor& tensor) {
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  const DType dtype = kernel_dtype(tensor.scalar_type()).value();
+  Matrix matrix{tensor.data_ptr(), 1, 1, 1, 1, dtype};
+  if (sizes.empty()) return matrix;
+  matrix.cols = matrix.row_stride = sizes.back();
+  matrix.col_stride = strides.back();
+  for (int d = std::ssize(sizes) - 2; d >= 0; --d) {
+    if (sizes[d] == 1) continue;
+    if (matrix.rows == 1) matrix.row_stride = strides[d];
+    if (strides[d] != matrix.rows * matrix.row_stride) {
+      kept_.push_back(empty(sizes_of(tensor), dtype));
+      torch::stable::copy_(kept_.back(), tensor);
+      return view(kept_.back());
+    }
+    matrix.rows *= sizes[d];
+  }
+  return matrix;
+}
+
+Tensor Call::borrow(const Matrix& m, bool as_vector) const {
+  const int64_t sizes[] = {m.rows, m.cols}, strides[] = {m.row_stride, m.col_stride};
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_create_tensor_from_blob(
+      m.data, 2 - as_vector, sizes + as_vector, strides + as_vector, 0, shim_dtype(m.dtype),
+      aoti_torch_device_type_cuda(), stream_.device.index, &handle));
+  return Tensor(handle);
+}
+
+}  // namespace xops

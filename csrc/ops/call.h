@@ -1,0 +1,68 @@
+// One call of an op: its device and stream, its tier, its allocations, and the step from PyTorch's
+// tensors to the plain matrices that the kernels take.
+#pragma once
+
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <vector>
+
+#include "common/device.h"
+#include "common/matrix.h"
+#include "ops/tier.h"
+
+namespace xops {
+
+using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using Tensors = std::vector<Tensor>;
+using Sizes = std::vector<int64_t>;
+using torch::headeronly::ScalarType;
+
+std::optional<DType> kernel_dtype(ScalarType type);
+ScalarType scalar_type(DType dtype);
+Tier tier_for(const Tensor& tensor);
+
+Sizes sizes_of(const Tensor& tensor);
+
+// The tensor's sizes with the last one replaced.
+Sizes with_width(const Tensor& tensor, int64_t width);
+
+// The row stride of the matrices that xops lays out itself: rows begin on 128-byte lines.
+inline int64_t padded(int64_t cols) { return round_up(cols, 64); }
+
+class Call {
+ public:
+  // `first` is a CUDA tensor outside the reference tier, and gives the device and the dtype.
+  explicit Call(const Tensor& first);
+
+  const Stream& stream() const { return stream_; }
+  DType dtype() const { return dtype_; }
+  bool hopper() const { return hopper_; }
+
+  Tensor empty(const Sizes& sizes, DType dtype) const;
+  Tensor empty(const Sizes& sizes, const Sizes& strides, DType dtype) const;
+
+  // A padded matrix that lives until release() or the end of the call.
+  Matrix scratch(int64_t rows, int64_t cols, DType dtype);
+  void release(const Matrix& scratch);
+  size_t scratch_count() const { return kept_.size(); }
+  void release_since(size_t count) { kept_.erase(kept_.begin() + count, kept_.end()); }
+
+  // The last dimension as columns and all others as rows. Copies only if no one stride spans them.
+  Matrix view(const Tensor& tensor);
+  Matrix view(const OptionalTensor& tensor) { return tensor ? view(*tensor) : Matrix{}; }
+
+  // A tensor over the matrix's memory, for PyTorch's own kernels. A vector drops its one row.
+  Tensor borrow(const Matrix& matrix, bool as_vector = false) const;
+
+ private:
+  const torch::stable::accelerator::DeviceGuard guard_;
+  Stream stream_;
+  DType dtype_;
+  bool hopper_;
+  Tensors kept_;
+};
+
+}  // namespace xops

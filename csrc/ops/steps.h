@@ -1,0 +1,101 @@
+// The steps that ops are made of. Each tier has its own way to run them.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "gemm/gemm.h"
+#include "ops/call.h"
+#include "rowwise/rowwise.h"
+
+namespace xops {
+
+// The arguments are those of gemm.h, except that a linear step's results may have any strides and
+// are never split. Operands come from operand() or Call::scratch().
+class Steps {
+ public:
+  explicit Steps(Call& call) : call_(call) {}
+  virtual ~Steps() = default;
+
+  // The matrix itself if the GEMMs can read it where it lies, and else an aligned copy.
+  Matrix operand(const Matrix& matrix);
+  // The same, for a matrix that has to be row-major.
+  Matrix by_rows(const Matrix& matrix);
+  // The same for two matrices that have to be laid out alike.
+  std::pair<Matrix, Matrix> operands(const Matrix& first, const Matrix& second);
+
+  virtual void gate_up(const gemm::GateUpArgs& args, Activation activation) = 0;
+  // Here args.column_sums are the finished bias gradients, one row each.
+  virtual void gate_up_grad(const gemm::GateUpGradArgs& args, Activation activation) = 0;
+  virtual void linear(std::span<const gemm::LinearArgs> problems) = 0;
+  // Whether running the first `count` problems apart from the rest takes no longer.
+  virtual bool can_separate(std::span<const gemm::LinearArgs> problems, size_t count) const = 0;
+  // Completes whatever the steps so far have put off.
+  virtual void finish() {}
+
+  void sum_columns(const Matrix& matrix, const Matrix& sums);
+
+  // Calls body(first, count) for each chunk of the rows, and frees its scratch memory after it.
+  template <class Body>
+  void in_chunks(int64_t rows, int64_t length, Body&& body) {
+    const size_t before = call_.scratch_count();
+    for (int64_t first = 0; first < rows; first += length) {
+      body(first, std::min(length, rows - first));
+      finish();
+      call_.release_since(before);
+    }
+  }
+
+ protected:
+  Matrix aligned_copy(const Matrix& matrix);
+
+  Call& call_;
+};
+
+// The fused GEMMs.
+class HopperSteps final : public Steps {
+ public:
+  using Steps::Steps;
+  void gate_up(const gemm::GateUpArgs& args, Activation activation) override;
+  void gate_up_grad(const gemm::GateUpGradArgs& args, Activation activation) override;
+  void linear(std::span<const gemm::LinearArgs> problems) override;
+  bool can_separate(std::span<const gemm::LinearArgs> problems, size_t count) const override;
+  void finish() override;
+
+ private:
+  template <class Args>
+  gemm::Plan plan(std::span<const Args> problems) const;
+  Matrix partial_sums(int64_t count, int64_t rows_each, const Matrix& total,
+                      bool accumulate = false);
+
+  std::vector<rowwise::Sum> sums_;
+  std::vector<rowwise::Copy> copies_;
+};
+
+// cuBLAS and the row kernels.
+class PortableSteps final : public Steps {
+ public:
+  using Steps::Steps;
+  void gate_up(const gemm::GateUpArgs& args, Activation activation) override;
+  void gate_up_grad(const gemm::GateUpGradArgs& args, Activation activation) override;
+  void linear(std::span<const gemm::LinearArgs> problems) override;
+  bool can_separate(std::span<const gemm::LinearArgs>, size_t) const override { return true; }
+
+ private:
+  void product(const gemm::LinearArgs& args);
+};
+
+// Runs body(Steps&) on the call's tier.
+template <class Body>
+void with_steps(Call& call, Body&& body) {
+  const auto run = [&](Steps&& steps) {
+    body(steps);
+    steps.finish();
+  };
+  if (call.hopper())
+    run(HopperSteps(call));
+  else
+    run(PortableSteps(call));
+}
+
+}  // namespace xops

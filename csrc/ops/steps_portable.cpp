@@ -1,0 +1,78 @@
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cuda.h>
+
+#include "common/check.h"
+#include "ops/steps.h"
+
+namespace xops {
+
+void PortableSteps::gate_up(const gemm::GateUpArgs& args, Activation activation) {
+  const Matrix& hidden = args.hidden;
+  // Without a backward to come, the gate is computed in the place of the result.
+  const Matrix gate = args.gate ? args.gate : hidden;
+  const Matrix up = args.up ? args.up : call_.scratch(hidden.rows, hidden.cols, hidden.dtype);
+  product({{{args.x, args.w1}}, gate, args.b1});
+  product({{{args.x, args.w2}}, up, args.b2});
+  rowwise::gated_forward({gate, up, hidden}, activation, call_.stream());
+  if (!args.up) call_.release(up);
+}
+
+void PortableSteps::gate_up_grad(const gemm::GateUpGradArgs& args, Activation activation) {
+  const Matrix& gate = args.gate;
+  const Matrix dhidden =
+      args.hidden ? args.hidden : call_.scratch(gate.rows, gate.cols, gate.dtype);
+  product({{{args.dy, args.w3.t()}}, dhidden});
+  rowwise::gated_backward({dhidden, gate, args.up, args.dgate, args.dup, args.hidden}, activation,
+                          call_.stream());
+  if (!args.hidden) call_.release(dhidden);
+  if (args.column_sums[0]) sum_columns(args.dgate, args.column_sums[0]);
+  if (args.column_sums[1]) sum_columns(args.dup, args.column_sums[1]);
+}
+
+void PortableSteps::linear(std::span<const gemm::LinearArgs> problems) {
+  for (const gemm::LinearArgs& wanted : problems) {
+    if (wanted.a_sum) sum_columns(wanted.terms[0].a.t(), wanted.a_sum);
+    const bool bare = !wanted.bias && !wanted.terms[1].a;
+    if (wanted.out.dtype == call_.dtype() || (bare && !wanted.accumulate)) {
+      product(wanted);
+      continue;
+    }
+    // cuBLAS widens a result to fp32 only when nothing is added to it.
+    gemm::LinearArgs args = wanted;
+    args.out =
+        call_.scratch(wanted.out.rows, wanted.out.cols, bare ? DType::kFloat32 : call_.dtype());
+    args.accumulate = false;
+    product(args);
+    if (wanted.accumulate) {
+      check(bare, "only a bare product can be accumulated");
+      const rowwise::Sum add{args.out, 1, 0, wanted.out, true};
+      rowwise::sum({&add, 1}, call_.stream());
+    } else {
+      const rowwise::Copy widen{args.out, wanted.out};
+      rowwise::copy({&widen, 1}, call_.stream());
+    }
+    call_.release(args.out);
+  }
+}
+
+void PortableSteps::product(const gemm::LinearArgs& args) {
+  const Tensor out = call_.borrow(args.out);
+  OptionalTensor addend;
+  if (args.accumulate) addend = out;
+  if (args.bias) addend = call_.borrow(args.bias, true);
+  for (const gemm::Term& term : args.terms) {
+    if (!term.a) break;
+    const Tensor a = call_.borrow(term.a), b = call_.borrow(term.b.t());
+    if (addend) {
+      TORCH_ERROR_CODE_CHECK(
+          aoti_torch_cuda_addmm_out(out.get(), addend->get(), a.get(), b.get(), 1, 1));
+    } else if (args.out.dtype == call_.dtype()) {
+      TORCH_ERROR_CODE_CHECK(aoti_torch_cuda_mm_out(out.get(), a.get(), b.get()));
+    } else {
+      TORCH_ERROR_CODE_CHECK(
+          aoti_torch_cuda_mm_dtype_out(out.get(), a.get(), b.get(), aoti_torch_dtype_float32()));
+    }
+    addend = out;
+  }
+}
+
+}  // namespace xops

@@ -1,0 +1,56 @@
+import enum
+
+class Tier(enum.Enum):
+    hopper = 0
+    portable = 1
+    reference = 2
+
+class DType(enum.Enum):
+    bfloat16 = 0
+    float16 = 1
+    float32 = 2
+
+class Kind(enum.Enum):
+    linear = 0
+    gate_up = 1
+    gate_up_grad = 2
+
+class Shared(enum.Enum):
+    none = 0
+    a = 1
+    b = 2
+
+class Tile:
+    m: int
+    n: int
+    pingpong: bool
+
+class Shape:
+    def __init__(
+        self, m: int, n: int, k: int, terms: int = 1, transposed_b: bool = False
+    ) -> None: ...
+
+class Grid:
+    splits: int
+    shared: Shared
+
+class Plan:
+    tile: int
+    blocks: int
+    microseconds: float
+    grids: list[Grid]
+    def tiles_of(self, block: int, /) -> list[tuple[int, int, int, int, int]]: ...
+
+def build_info() -> dict[str, str]: ...
+def choose_tier(capability: int, dtype: DType | None, /) -> tuple[Tier, str]: ...
+def limit_tier(fastest: Tier, /) -> Tier: ...
+def tiles(kind: Kind, /) -> list[Tile]: ...
+def plan(kind: Kind, shapes: list[Shape], sm_count: int, /) -> Plan: ...
+def can_separate(together: Plan, first: Plan, second: Plan, /) -> bool: ...
+def constrain(
+    kind: Kind,
+    tile: int | None = None,
+    shared: Shared | None = None,
+    splits: int | None = None,
+    band: int | None = None,
+) -> None: ...

@@ -1,0 +1,1 @@
+"""The torch.ops.xops.* ops: schemas, reference kernels, fakes and FLOP formulas."""

@@ -1,0 +1,59 @@
+"""Errors that name the argument, what came and what was expected."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def raise_better(
+    error: RuntimeError, check: Callable[..., Any] | None, args: Sequence[Any]
+) -> None:
+    """Raises in place of an error that crossed LibTorch's stable ABI, which keeps only its text."""
+    if type(error) is not RuntimeError:
+        return
+    if str(error).startswith("CUDA out of memory"):
+        raise torch.OutOfMemoryError(str(error)) from None
+    try:
+        if check:
+            check(*args)
+    except (TypeError, ValueError) as better:
+        raise better from None
+
+
+def check_alike(required: dict[str, object], optional: dict[str, object]) -> None:
+    """All are dense floating-point tensors, with the dtype and device of the first."""
+    given = required | {name: value for name, value in optional.items() if value is not None}
+    first_name, first = next(iter(given.items()))
+    for name, value in given.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, but got {type(value).__name__}")
+        assert isinstance(first, Tensor)
+        if value.dtype not in FLOAT_TYPES:
+            raise TypeError(
+                f"{name} has dtype {value.dtype}, expected bfloat16, float16, float32 or float64"
+            )
+        if value.layout != torch.strided or value.is_nested:
+            kind = "nested" if value.is_nested else value.layout
+            raise TypeError(f"{name} is a {kind} tensor, expected a dense one")
+        if value.dtype != first.dtype:
+            raise TypeError(
+                f"{name} has dtype {value.dtype}, expected {first_name}'s {first.dtype}"
+            )
+        if value.device != first.device:
+            raise ValueError(f"{name} is on {value.device}, expected {first_name}'s {first.device}")
+
+
+def check_shape(name: str, value: Tensor | None, meaning: str, *sizes: int | None) -> None:
+    """`value`, if given, has these sizes. None stands for any, and `meaning` explains them."""
+    if value is None:
+        return
+    if value.dim() == len(sizes) and all(
+        size is None or size == actual for size, actual in zip(sizes, value.shape, strict=True)
+    ):
+        return
+    expected = ", ".join("any" if size is None else str(size) for size in sizes)
+    raise ValueError(f"{name} has shape {list(value.shape)}, expected [{expected}] ({meaning})")

@@ -1,0 +1,1 @@
+"""The public functions: autograd and autocast, written once above the ops."""

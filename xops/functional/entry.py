@@ -1,0 +1,46 @@
+"""How a public function reaches its ops, whatever PyTorch is doing around it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from xops._ops.library import LIBRARY, Kernel
+
+
+def differentiable(
+    schema: str, *, function: type[torch.autograd.Function], inference: Kernel, plain: Kernel
+) -> Callable[..., Any]:
+    """Joins three forms of one computation, which all take the schema's arguments.
+
+    `function` runs when a gradient is needed, and `inference`, which costs less, when none is.
+    `plain` is ordinary PyTorch, for torch.func and forward-mode differentiation. The whole is
+    also the op of this schema, so that it stays one differentiable node in a traced graph.
+    """
+    name = schema[: schema.index("(")]
+
+    def run(*args: Any) -> Any:
+        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+            return plain(*args)
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+            return function.apply(*args)
+        return inference(*args)
+
+    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.impl(name, run, "CompositeImplicitAutograd")
+    op = getattr(torch.ops.xops, name).default
+
+    def call(*args: Any) -> Any:
+        return op(*args) if torch.compiler.is_compiling() else run(*args)
+
+    return call
+
+
+def refuse_double_backward() -> None:
+    """For a backward that autograd cannot see into, whose results it would take for constants."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "xops' fused backward cannot be differentiated again, so create_graph=True is not "
+            "supported. For higher derivatives use torch.func, under which xops runs plain PyTorch."
+        )

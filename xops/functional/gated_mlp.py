@@ -1,0 +1,139 @@
+"""The gated MLP."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from xops._ops import gated_mlp as ops
+from xops._ops.activation import SILU, activate
+from xops._ops.gated_mlp import B3, BELOW_HIDDEN, BITS, W1, W2, W3, Maybe, X
+from xops.functional.autocast import autocast_inputs
+from xops.functional.entry import differentiable, refuse_double_backward
+
+
+class _GatedMLP(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        *inputs, activation, recompute = args
+        needs = ctx.needs_input_grad
+        wanted = in_float = 0
+        for bit, tensor, needed in zip(BITS, inputs, needs, strict=False):
+            if needed:
+                wanted |= bit
+                if tensor.dtype is torch.float32:
+                    in_float |= bit
+        planes = 0 if recompute else 2 if wanted & BELOW_HIDDEN else 1 if wanted & W3 else 0
+
+        x, w1, w2, w3, b1, b2, b3 = autocast_inputs(inputs)
+        results: list[Tensor] = ops.forward(x, w1, w2, w3, b1, b2, b3, activation, planes)
+        if recompute and wanted != B3:
+            ctx.save_for_backward(None, x, w1, w2, w3, b1, b2)
+        else:
+            ctx.save_for_backward(
+                results[1] if planes else None,
+                x if wanted & (W1 | W2) else None,
+                w1 if wanted & X else None,
+                w2 if wanted & X else None,
+                w3 if wanted & BELOW_HIDDEN else None,
+                None,
+                None,
+            )
+        ctx.settings = (activation, w2 is None, wanted, in_float)
+        # A saved-tensor hook may keep what it is given, and a tracer's tensors are subclasses.
+        ctx.owns_saved = (
+            torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+            and type(results[0]) is Tensor
+        )
+        return results[0]
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
+        refuse_double_backward()
+        last_use = (
+            ctx.owns_saved
+            and not torch.compiler.is_compiling()
+            and not torch._C._autograd._get_current_graph_task_keep_graph()
+        )
+        op = ops.backward_overwriting if last_use else ops.backward
+        grads = iter(op(dy, *ctx.saved_tensors, *ctx.settings))
+        return tuple([next(grads) if needed else None for needed in ctx.needs_input_grad])
+
+
+def _inference(*args: Any) -> Any:
+    return ops.forward(*autocast_inputs(args[:7]), args[7], 0)[0]
+
+
+def _plain(
+    x: Tensor, w1: Tensor, w2: Maybe, w3: Tensor, b1: Maybe, b2: Maybe, b3: Maybe,
+    activation: int, recompute: bool,
+) -> Tensor:  # fmt: skip
+    gate, up = ops.project(x, w1, w2, b1, b2)
+    return F.linear(activate(gate, activation) * up, w3, b3)
+
+
+_gated_mlp = differentiable(
+    "gated_mlp(Tensor x, Tensor w1, Tensor? w2, Tensor w3, Tensor? b1, Tensor? b2, Tensor? b3, "
+    "int activation, bool recompute) -> Tensor",
+    function=_GatedMLP,
+    inference=_inference,
+    plain=_plain,
+)
+
+
+def swiglu(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    w3: Tensor,
+    b1: Tensor | None = None,
+    b2: Tensor | None = None,
+    b3: Tensor | None = None,
+    *,
+    recompute: bool = False,
+) -> Tensor:
+    """linear(silu(linear(x, w1, b1)) * linear(x, w2, b2), w3, b3), fused.
+
+    Meta's Llama checkpoints call the down projection w2: pass their w1, w3, w2.
+
+    Args:
+        x: [..., D].
+        w1: the gate projection, [H, D].
+        w2: the up projection, [H, D].
+        w3: the down projection, [O, H].
+        b1: [H]. Each bias is optional on its own.
+        b2: [H].
+        b3: [O].
+        recompute: keep no activations for the backward, which computes gate and up again.
+
+    Returns:
+        [..., O], in x's dtype or that of the active autocast.
+    """
+    if w2 is None:
+        raise TypeError("w2 must be a tensor, but got None; packed weights go to swiglu_packed")
+    y: Tensor = _gated_mlp(x, w1, w2, w3, b1, b2, b3, SILU, recompute)
+    return y
+
+
+def swiglu_packed(
+    x: Tensor,
+    w12: Tensor,
+    w3: Tensor,
+    b12: Tensor | None = None,
+    b3: Tensor | None = None,
+    *,
+    recompute: bool = False,
+) -> Tensor:
+    """`swiglu` with the gate and up projections in one tensor, gate first.
+
+    w12 is [2H, D] or [2, H, D], and b12 is [2H] or [2, H].
+    """
+    w12, b12 = _flatten_pair(w12, 3), _flatten_pair(b12, 2)
+    y: Tensor = _gated_mlp(x, w12, None, w3, b12, None, b3, SILU, recompute)
+    return y
+
+
+def _flatten_pair(value: Any, dims: int) -> Any:
+    stacked = isinstance(value, Tensor) and value.dim() == dims and value.shape[0] == 2
+    return value.flatten(0, 1) if stacked else value

@@ -1,0 +1,57 @@
+"""A gated activation on its own, for code that keeps its own projections."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xops._ops import gated_mul as ops
+from xops._ops.activation import SILU, activate
+from xops.functional.autocast import autocast_dtype
+from xops.functional.entry import differentiable, refuse_double_backward
+
+
+class _GatedMul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor | None, activation: int) -> Any:
+        hidden = ops.forward(gate, up, activation)
+        ctx.save_for_backward(gate, up)
+        ctx.activation = activation
+        return hidden
+
+    @staticmethod
+    def backward(ctx: Any, dhidden: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        wants_gate, wants_up, _ = ctx.needs_input_grad
+        grads = ops.backward(dhidden, *ctx.saved_tensors, ctx.activation, wants_gate, wants_up)
+        return grads[0] if wants_gate else None, grads[-1] if wants_up else None, None
+
+
+def _plain(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
+    gate, up = ops.unpack(gate, up)
+    return activate(gate, activation) * up
+
+
+_fused = differentiable(
+    "gated_mul(Tensor gate, Tensor? up, int activation) -> Tensor",
+    function=_GatedMul,
+    inference=ops.forward,
+    plain=_plain,
+)
+
+
+def _gated_mul(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
+    # Autocast mixes dtypes by design, and leaves an elementwise product to promote them.
+    if isinstance(up, Tensor) and autocast_dtype(gate) and up.dtype != gate.dtype:
+        dtype = torch.promote_types(gate.dtype, up.dtype)
+        gate, up = gate.to(dtype), up.to(dtype)
+    hidden: Tensor = _fused(gate, up, activation)
+    return hidden
+
+
+def silu_mul(gate: Tensor, up: Tensor | None = None) -> Tensor:
+    """silu(gate) * up in one pass, for two tensors of one shape.
+
+    With `up` None, gate is [..., 2H] with the gate half first, and the result is [..., H].
+    """
+    return _gated_mul(gate, up, SILU)
