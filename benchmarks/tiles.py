@@ -1,0 +1,142 @@
+"""Times each GEMM launch of a training step under every compiled tile, beside the planner's choice.
+
+The times are the GPU's alone, taken in place by the profiler. They are what the constants in
+csrc/gemm/cost.h are fitted to.
+"""
+
+import argparse
+import itertools
+import json
+import random
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from benchmarks.cases import Case
+from benchmarks.contenders import Problem
+from benchmarks.swiglu import shape
+from xops import _C
+from xops._ops import gated_mlp
+
+LAUNCHES = {
+    "gate_up": _C.Kind.gate_up,
+    "down": _C.Kind.linear,
+    "gate_up_grad": _C.Kind.gate_up_grad,
+    "grads": _C.Kind.linear,
+}
+Setting = dict[str, Any]  # arguments of _C.constrain; empty for the planner's own choice
+
+
+def make_step(case: Case) -> Callable[[], object]:
+    problem, (t, d, _) = Problem(case, "cuda"), case.shape
+    x, dy = (problem.random(t, d, computed=True) for _ in range(2))
+    sets = itertools.cycle([problem.weights(False, True) for _ in range(problem.weight_sets)])
+
+    def step() -> None:
+        args = (x, *next(sets), None, None)
+        if "inference" in case.passes:
+            gated_mlp.forward(*args, None, 0, 0)
+        else:
+            _, saved = gated_mlp.forward(*args, None, 0, 2)
+            gated_mlp.backward_overwriting(dy, saved, *args, 0, False, 0b1111, 0)
+
+    return step
+
+
+def applies(setting: Setting, kind: _C.Kind) -> bool:
+    in_range = setting.get("tile", 0) < len(_C.tiles(kind))
+    return in_range and (kind == _C.Kind.linear or setting.get("splits", 1) == 1)
+
+
+def split_by_launch(events: list[Any]) -> list[dict[str, list[float]]]:
+    """For each turn, which begins with a pause, each launch's time in each step.
+
+    Launches overlap, so one counts from the end of the one before, and takes in the sums after it.
+    """
+    turns: list[dict[str, list[float]]] = []
+    launch, previous_end = "", 0
+    for event in sorted(events, key=lambda event: event.end_ns()):
+        name = event.name()
+        if "spin_kernel" in name:
+            turns.append(defaultdict(list))
+        else:
+            after = {"gate_up": "down", "gate_up_grad": "grads"}.get(launch, launch)
+            now = (
+                "gate_up"
+                if "GateUpArgs" in name
+                else "gate_up_grad"
+                if "GateUpGrad" in name
+                else after
+            )
+            if now != launch:
+                turns[-1][launch := now].append(0.0)
+            turns[-1][launch][-1] += (event.end_ns() - max(previous_end, event.start_ns())) / 1e3
+        previous_end = event.end_ns()
+    return turns
+
+
+def sweep(case: Case, settings: list[Setting], rounds: int) -> list[dict[str, Any]]:
+    step, (t, d, h) = make_step(case), case.shape
+    steps = max(2, min(10, int(5e11 // (t * d * h))))
+    order = [i for _ in range(rounds) for i in random.sample(range(len(settings)), len(settings))]
+    step()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for index in order:
+            for kind in _C.Kind.__members__.values():
+                _C.constrain(kind, **(settings[index] if applies(settings[index], kind) else {}))
+            # The pause lets the host run ahead. Long steps need none, and would cool the GPU in it.
+            torch.cuda._sleep(3_000_000 if t * d * h < 1e10 else 1)
+            for _ in range(steps):
+                step()
+        torch.cuda.synchronize()
+    assert profile.profiler is not None
+    events = [e for e in profile.profiler.kineto_results.events() if e.device_type().name == "CUDA"]
+    times = defaultdict(list)
+    for index, turn in zip(order, split_by_launch(events), strict=True):
+        for launch, values in turn.items():
+            if applies(settings[index], LAUNCHES[launch]):
+                times[launch, index] += values[1:]
+    return [
+        {"case": str(case), "launch": launch, **settings[index], "us": statistics.median(values)}
+        for (launch, index), values in sorted(times.items())
+    ]
+
+
+def describe(row: dict[str, Any]) -> str:
+    tile = _C.tiles(LAUNCHES[row["launch"]])[row["tile"]]
+    schedule = "ping-pong" if tile.pingpong else "cooperative"
+    return f"{tile.m}x{tile.n} {schedule}, {row['shared']}, {row['splits']} splits"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.tiles", description=__doc__)
+    parser.add_argument("shapes", nargs="+", type=shape, metavar="TxDxH")
+    parser.add_argument("--inference", action="store_true", help="forward only, with cold weights")
+    parser.add_argument("--splits", nargs="+", type=int, default=[1])
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    args = parser.parse_args()
+    tiles = range(max(len(_C.tiles(kind)) for kind in LAUNCHES.values()))
+    choices = itertools.product(tiles, _C.Shared.__members__.values(), args.splits)
+    settings = [{}, *(dict(zip(("tile", "shared", "splits"), c, strict=True)) for c in choices)]
+    passes = ("inference",) if args.inference else ("both",)
+    rows = []
+    for size in tqdm(args.shapes, unit="shape"):
+        rows += sweep(Case(size, passes, cold=args.inference), settings, args.rounds)
+    for (case, launch), group in itertools.groupby(rows, lambda row: (row["case"], row["launch"])):
+        planned, *forced = group
+        best = min(forced, key=lambda row: row["us"])
+        print(
+            f"{case:<28}{launch:<13}planned {planned['us']:8.1f}  best {best['us']:8.1f}  {describe(best)}"
+        )
+    if args.json:
+        args.json.write_text(json.dumps(rows, default=str))
+
+
+if __name__ == "__main__":
+    main()

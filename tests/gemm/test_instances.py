@@ -1,0 +1,50 @@
+"""Every compiled kernel, whether or not the planner would choose it for these shapes."""
+
+import itertools
+
+import pytest
+import torch
+
+import xops
+from tests.support import check_mlp, constrained, eager_operand_sum, tensor
+from xops.testing import assert_matches
+
+_C = pytest.importorskip("xops._C", reason="needs the compiled extension")
+pytestmark = pytest.mark.hopper
+
+each_sharing = pytest.mark.parametrize("shared", _C.Shared.__members__.values(), ids=str)
+each_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+KERNELS = [(kind, i) for kind in _C.Kind.__members__.values() for i in range(len(_C.tiles(kind)))]
+ORIENTATIONS = ("contiguous", "transposed")
+
+
+@each_sharing
+@each_half
+@pytest.mark.parametrize(("kind", "tile"), KERNELS, ids=str)
+def test_ragged_tiles_in_each_orientation(kind, tile, shared, dtype):
+    can_transpose = kind != _C.Kind.gate_up or _C.tiles(kind)[tile].n % 128 == 0
+    with constrained(kind, tile=tile, shared=shared):
+        for x, w in itertools.product(ORIENTATIONS, ORIENTATIONS[: 1 + can_transpose]):
+            check_mlp("cuda", dtype, t=296, d=200, h=328, o=264, x=x, w1=w, w2=w, w3=w)
+
+
+@pytest.mark.slow
+@each_sharing
+@pytest.mark.parametrize(("kind", "tile"), KERNELS, ids=str)
+def test_many_tiles_for_each_block(kind, tile, shared):
+    with constrained(kind, tile=tile, shared=shared):
+        check_mlp("cuda", torch.float32, autocast=torch.bfloat16, t=5000, d=456, h=4104, o=840)
+
+
+@each_sharing
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize("tile", range(len(_C.tiles(_C.Kind.linear))))
+def test_operand_sum_and_split_k(tile, shared, splits):
+    with constrained(_C.Kind.linear, tile=tile, shared=shared, splits=splits):
+        check_mlp("cuda", t=296, d=200, h=328, o=61)
+        for a, b in itertools.product(ORIENTATIONS, repeat=2):
+            inputs = {
+                "a": tensor((296, 456), "cuda", layout=a),
+                "b": tensor((456, 264), "cuda", layout=b),
+            }
+            assert_matches(xops.gemm_fused_operand_sum, eager_operand_sum, inputs)

@@ -1,0 +1,67 @@
+"""The planner and the schedule that the kernel walks, without a GPU."""
+
+import itertools
+from collections import defaultdict
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import constrained
+
+_C = pytest.importorskip("xops._C", reason="needs the compiled extension")
+pytestmark = pytest.mark.extension
+
+sizes = st.tuples(st.integers(1, 3000), st.integers(1, 3000), st.integers(1, 20000))
+
+
+@settings(max_examples=150)
+@given(
+    kind=st.sampled_from(list(_C.Kind.__members__.values())),
+    problems=st.lists(sizes, min_size=1, max_size=4),
+    sm_count=st.sampled_from([2, 15, 78, 114, 132]),
+    shared=st.sampled_from([None, *_C.Shared.__members__.values()]),
+)
+def test_every_tile_is_computed_exactly_once(kind, problems, sm_count, shared):
+    problems = problems if kind == _C.Kind.linear else problems[:1]
+    with constrained(kind, shared=shared):
+        plan = _C.plan(kind, [_C.Shape(*size) for size in problems], sm_count)
+    assert 0 < plan.blocks <= sm_count
+    work = [plan.tiles_of(block) for block in range(plan.blocks)]
+    ranges = defaultdict(list)
+    for problem, m, n, begin, end in itertools.chain(*work):
+        ranges[problem, m, n].append((begin, end))
+
+    tile = _C.tiles(kind)[plan.tile]
+    columns = tile.n // 2 if kind == _C.Kind.gate_up else tile.n
+    for p, (m, n, k) in enumerate(problems):
+        for key in itertools.product([p], range(-(-m // tile.m)), range(-(-n // columns))):
+            begins, ends = zip(*sorted(ranges[key]), strict=True)
+            assert (*begins, -(-k // 64)) == (0, *ends)
+            assert len(set(begins)) == len(begins) == plan.grids[p].splits
+
+    if plan.grids[0].shared == _C.Shared.none:
+        return
+    # A pair shares its stages, so its blocks must walk the same K and the same common operand.
+    for first, second in zip(work[::2], work[1::2], strict=True):
+        for (p, m, n, *depth), other in zip(first, second, strict=True):
+            neighbour = (m, n + 1) if plan.grids[p].shared == _C.Shared.a else (m + 1, n)
+            assert other == (p, *neighbour, *depth)
+
+
+def test_a_deep_narrow_product_is_split_over_the_gpu():
+    plan = _C.plan(_C.Kind.linear, [_C.Shape(128, 128, 1 << 18)], 132)
+    assert plan.blocks >= 100
+
+
+def test_a_large_product_is_not_split():
+    plan = _C.plan(_C.Kind.linear, [_C.Shape(8192, 8192, 8192)], 132)
+    assert (plan.blocks, plan.grids[0].splits) == (132, 1)
+
+
+@pytest.mark.parametrize(
+    ("size", "message"), [((0, 8, 8), "empty"), (((1 << 30) + 1, 8, 8), r"limit of 2\^30")]
+)
+def test_limits(size, message):
+    with pytest.raises(RuntimeError, match=message):
+        _C.plan(_C.Kind.linear, [_C.Shape(*size)], 132)

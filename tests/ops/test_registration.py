@@ -1,0 +1,89 @@
+"""Schemas, fakes and FLOP formulas."""
+
+import functools
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import xops
+from tests.support import NAMES, eager_packed, eager_swiglu, mlp_inputs, pack, step, tensor
+from xops._ops.gated_mlp import B3, W3
+
+ops = torch.ops.xops
+
+
+@pytest.mark.parametrize("planes", [0, 1, 2])
+def test_gated_mlp_forward(device, planes):
+    inputs = mlp_inputs(device, t=(3, 8), h=77, trained=()).values()
+    torch.library.opcheck(ops.gated_mlp_forward, (*inputs, 0, planes))
+
+
+@pytest.mark.parametrize(
+    ("planes", "wanted", "in_float"), [(2, 127, 0), (2, 127, 127), (1, W3 | B3, B3), (0, 127, 0)]
+)
+def test_gated_mlp_backward(device, planes, wanted, in_float):
+    inputs = list(mlp_inputs(device, t=(3, 8), h=77, trained=()).values())
+    y, saved, *_ = *ops.gated_mlp_forward(*inputs, 0, planes), None
+    args = (y, saved, *inputs[:6], 0, False, wanted, in_float)
+    torch.library.opcheck(ops.gated_mlp_backward, args)
+    # Tracers never get the overwriting form.
+    torch.library.opcheck(
+        ops.gated_mlp_backward_, args, test_utils=("test_schema", "test_faketensor")
+    )
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_gated_mul(device, packed):
+    gate = tensor((3, 8, 10), device, layout="transposed", grad=False)
+    args = (gate, None if packed else -gate, 0)
+    torch.library.opcheck(ops.gated_mul_forward, args)
+    torch.library.opcheck(
+        ops.gated_mul_backward, (ops.gated_mul_forward(*args), *args, True, not packed)
+    )
+
+
+def test_operand_sum(device):
+    a = tensor((24, 40), device, grad=False)
+    torch.library.opcheck(ops.operand_sum_forward, (a, a.T))
+
+
+def test_cast(device):
+    tensors = [
+        tensor(shape, device, torch.float32, "transposed", grad=False)
+        for shape in [(5, 7), (3,)] * 5
+    ]
+    torch.library.opcheck(ops.cast, (tensors, torch.float16))
+    for copy, original in zip(ops.cast(tensors, torch.float16), tensors, strict=True):
+        assert torch.equal(copy, original.half())
+
+
+def test_differentiable_ops(device):
+    torch.library.opcheck(ops.gated_mlp, (*mlp_inputs(device).values(), 0, False))
+    torch.library.opcheck(ops.gated_mul, (tensor((8, 10), device), None, 0))
+    torch.library.opcheck(
+        ops.gemm_fused_operand_sum, (tensor((8, 16), device), tensor((16, 24), device))
+    )
+
+
+def flops(function, inputs):
+    with FlopCounterMode(display=False) as counter:
+        step(function, inputs)
+    return counter.get_total_flops()
+
+
+@pytest.mark.parametrize("trained", [NAMES, *zip(NAMES)], ids=str)
+def test_flops_are_eagers(device, trained):
+    inputs = mlp_inputs(device, o=40, trained=trained)
+    assert flops(xops.swiglu, inputs) == flops(eager_swiglu, inputs)
+
+
+def test_flops_of_packed_and_recomputed():
+    inputs = pack(mlp_inputs("cpu", t=72, d=64, h=136))
+    again = functools.partial(xops.swiglu_packed, recompute=True)
+    assert flops(again, inputs) == flops(eager_packed, inputs) + 4 * 72 * 64 * 136
+
+
+def test_flops_of_operand_sum():
+    inputs = {"a": tensor((8, 16), "cpu"), "b": tensor((16, 24), "cpu")}
+    assert flops(lambda a, b: xops.gemm_fused_operand_sum(a, b)[0], inputs) == 3 * 2 * 8 * 16 * 24
