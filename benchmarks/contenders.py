@@ -16,7 +16,15 @@ from benchmarks.timing import Job
 
 PEERS = ("eager", "compile", "liger", "quack")
 DEFAULT = ("xops", *PEERS, "gemms")
-CHOICES = (*DEFAULT, "xops-packed", "xops-module", "xops-compile", "xops-recompute")
+CHOICES = (
+    *DEFAULT,
+    "xops-packed",
+    "xops-module",
+    "xops-compile",
+    "xops-recompute",
+    "xops-geglu",
+    "xops-geglu-tanh",
+)
 _PACKAGES = {"liger": "liger_kernel", "quack": "quack"}
 _COLD_BYTES = 256 << 20  # five times an H100's L2
 
@@ -55,6 +63,8 @@ def _function(name: str) -> tuple[Callable[..., Tensor], bool]:
         "eager": eager,
         "quack": _quack,
         "xops": xops.swiglu,
+        "xops-geglu": xops.geglu,
+        "xops-geglu-tanh": functools.partial(xops.geglu, approximate="tanh"),
         "xops-packed": xops.swiglu_packed,
         "xops-recompute": functools.partial(xops.swiglu, recompute=True),
     }

@@ -123,7 +123,7 @@ def main() -> None:
     args = parser.parse_args()
     tiles = range(max(len(_C.tiles(kind)) for kind in LAUNCHES.values()))
     choices = itertools.product(tiles, _C.Shared.__members__.values(), args.splits)
-    settings = [{}, *(dict(zip(("tile", "shared", "splits"), c, strict=True)) for c in choices)]
+    settings = [{}, *({"tile": t, "shared": s, "splits": k, "products": 4} for t, s, k in choices)]
     passes = ("inference",) if args.inference else ("both",)
     rows = []
     for size in tqdm(args.shapes, unit="shape"):

@@ -86,14 +86,16 @@ void bind_planner(py::module_& m) {
   m.def("plan", [](Kind kind, const std::vector<Shape>& shapes, int sm_count) {
     return cached_plan(kind, shapes, sm_count);
   });
-  m.def("can_separate", can_separate);
+  m.def("next_launch_size", [](const std::vector<Shape>& shapes, int sm_count) {
+    return next_launch_size(shapes, sm_count);
+  });
   m.def(
       "constrain",
       [](Kind kind, std::optional<int> tile, std::optional<Shared> shared,
-         std::optional<int> splits,
-         std::optional<int> band) { constrain(kind, {tile, shared, splits, band}); },
+         std::optional<int> splits, std::optional<int> band,
+         std::optional<int> products) { constrain(kind, {tile, shared, splits, band, products}); },
       "kind"_a, "tile"_a = py::none(), "shared"_a = py::none(), "splits"_a = py::none(),
-      "band"_a = py::none());
+      "band"_a = py::none(), "products"_a = py::none());
 }
 
 }  // namespace

@@ -46,6 +46,44 @@ struct Silu {
   }
 };
 
+// x times the normal distribution function.
+struct Gelu {
+  template <class T>
+  static __device__ __forceinline__ Activated at(float x) {
+    const float bell = exponential<T>(-0.5f * x * x);
+    float cdf;
+    if constexpr (std::is_same_v<T, float>) {
+      cdf = 0.5f * erfcf(-0.70710678f * x);
+    } else {
+      // Abramowitz and Stegun's 26.2.17, good to 7.5e-8. It shares the slope's exponential.
+      const float t = reciprocal<T>(fmaf(fabsf(x), 0.2316419f, 1.0f));
+      float series = 1.330274429f * kPeak;
+      series = fmaf(series, t, -1.821255978f * kPeak);
+      series = fmaf(series, t, 1.781477937f * kPeak);
+      series = fmaf(series, t, -0.356563782f * kPeak);
+      series = fmaf(series, t, 0.319381530f * kPeak);
+      const float tail = series * t * bell;
+      cdf = x < 0 ? tail : 1.0f - tail;
+    }
+    return {x * cdf, fmaf(x * kPeak, bell, cdf)};
+  }
+
+  static constexpr float kPeak = 0.3989422804f;  // of the normal density
+};
+
+// x (1 + tanh(u)) / 2, which is x sigmoid(2u), for u = sqrt(2 / pi) (x + 0.044715 x^3).
+struct GeluTanh {
+  template <class T>
+  static __device__ __forceinline__ Activated at(float x) {
+    constexpr float kLinear = 1.5957691216f, kCubic = 0.044715f * kLinear;
+    // From |2u|, so that s (1 - s) comes out without cancellation; the slope magnifies it by x^3.
+    const float e = exponential<T>(-fabsf(x) * fmaf(x * x, kCubic, kLinear));
+    const float above = reciprocal<T>(1.0f + e), below = e * above;
+    const float s = x < 0 ? below : above;
+    return {x * s, fmaf(x * above * below, fmaf(x * x, 3 * kCubic, kLinear), s)};
+  }
+};
+
 template <class T, class Act>
 __device__ __forceinline__ float gated(float gate, float up) {
   return Act::template at<T>(gate).value * up;

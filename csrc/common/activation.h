@@ -3,11 +3,13 @@
 
 namespace xops {
 
-// The values are part of the op schemas: xops._ops.activation.Activation mirrors them.
-enum class Activation { kSilu };
-inline constexpr int kActivationCount = 1;
+// The values are part of the op schemas: xops/_ops/activation.py mirrors them.
+enum class Activation { kSilu, kGelu, kGeluTanh };
+inline constexpr int kActivationCount = 3;
 
 struct Silu;
+struct Gelu;
+struct GeluTanh;
 
 // Calls f.template operator()<A>() with the struct A that implements `activation`.
 template <class F>
@@ -15,6 +17,10 @@ void with_activation(Activation activation, F&& f) {
   switch (activation) {
     case Activation::kSilu:
       return f.template operator()<Silu>();
+    case Activation::kGelu:
+      return f.template operator()<Gelu>();
+    case Activation::kGeluTanh:
+      return f.template operator()<GeluTanh>();
   }
 }
 

@@ -1,36 +1,98 @@
-// The planner's estimates of time, in microseconds on an H100.
+// The planner's estimates of time, in microseconds. The constants are fitted to what
+// benchmarks/tiles.py measures on an H100; only the order that they put plans in matters.
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <span>
 
 #include "gemm/planner.h"
 
 namespace xops::gemm {
 
-inline double epilogue_time(Kind kind, const Tile& tile) {
-  const double per_element = kind == Kind::kLinear ? 4e-5 : kind == Kind::kGateUp ? 7e-5 : 1.5e-4;
-  return 0.2 + per_element * tile.warpgroup_rows() * 2 * tile.n;
+// For each block of K:
+inline constexpr double kMultiply = 1.6e-05;  // an element of the accumulator
+inline constexpr double kLoop = 0.1;          // at the least, however small the tile
+inline constexpr double kReceive = 0.00075;   // a row that lands in one block's stage
+inline constexpr double kL2Read = 0.00115;    // a row that each block reads, when all SMs do
+// For each tile:
+inline constexpr double kHandover = 0.25;
+// For each element of a tile's result, times the epilogue's weight:
+inline constexpr double kWrite = 2.5e-05;  // an SM's bandwidth to L2
+inline constexpr double kIssue = 7e-05;    // the instructions of the warpgroup that has it
+inline constexpr double kGateUpWeight = 1.3;
+inline constexpr double kGateUpGradWeight = 3.4;
+// For each launch:
+inline constexpr double kLaunch = 1.9;
+inline constexpr double kClusterLaunch = 0.4;
+inline constexpr double kDramByte = 3.2e-07;
+inline constexpr double kDramWrite = 4.2e-07;
+inline constexpr double kDramLatency = 0.8;
+inline constexpr double kSumLaunch = 2.0;
+inline constexpr double kSumByte = 4.7e-07;
+
+// The larger of two times that overlap; somewhat more where they are close and so delay each other.
+inline double overlapped(double a, double b) {
+  return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b));
 }
 
-inline double unit_time(Kind kind, const Tile& tile, const Grid& grid) {
-  const double rows = tile.m / (grid.shared == Shared::kA ? 2.0 : 1.0) +
-                      tile.n / (grid.shared == Shared::kB ? 2.0 : 1.0);
-  const double products = tile.m * tile.n * 1.8e-5 + rows * 2.5e-4;
-  const double mainloop = std::max(products, rows * 1.8e-3) * grid.k_blocks_per_split;
-  const double epilogue = epilogue_time(kind, tile);
-  return tile.pingpong ? std::max(mainloop, (mainloop + epilogue) / 2) : mainloop + epilogue;
+inline double epilogue_time(Kind kind, const Tile& tile, const Shape& shape, const Grid& grid) {
+  const double weights[] = {grid.splits > 1 ? 2.0 : 1.0, kGateUpWeight, kGateUpGradWeight};
+  const double rows = std::min<double>(tile.m, shape.m);
+  return weights[static_cast<int>(kind)] * tile.n *
+         (kWrite * rows + kIssue * tile.warpgroup_rows());
 }
 
+// The rows that a block reads from L2 for each block of K.
+inline double rows_read(const Tile& tile, const Shape& shape, const Grid& grid) {
+  const double a = grid.shared == Shared::kA ? tile.m / 2.0 : std::min<double>(tile.m, shape.m);
+  return a + (grid.shared == Shared::kB ? tile.n / 2.0 : tile.n);
+}
+
+// `busy` is the fraction of the SMs that have work.
+inline double unit_time(Kind kind, const Tile& tile, const Shape& shape, const Grid& grid,
+                        double busy) {
+  const double products = std::max(kMultiply * tile.m * tile.n, kLoop);
+  const double received = kReceive * (std::min<double>(tile.m, shape.m) + tile.n);
+  const double loads = overlapped(received, kL2Read * rows_read(tile, shape, grid) * busy);
+  const double mainloop = overlapped(products, loads) * grid.k_blocks_per_split + kHandover;
+  const double epilogue = epilogue_time(kind, tile, shape, grid);
+  return tile.pingpong ? overlapped(mainloop, 0.75 * epilogue) : mainloop + epilogue;
+}
+
+// `longest` is the sum of the unit times of the worker with the most to do.
 inline double launch_time(Kind kind, const Tile& tile, std::span<const Shape> shapes,
-                          const Plan& plan, double longest, int sm_count) {
-  double partial_bytes = 0;
+                          const Plan& plan, double longest) {
+  const double weights = kind == Kind::kGateUp ? 2 : 1;
+  const double result_bytes = kind == Kind::kLinear ? 2 : kind == Kind::kGateUp ? 6 : 10;
+  double b_bytes = 0, written = 0, partial_bytes = 0;
   for (size_t p = 0; p < shapes.size(); ++p) {
+    const Shape& s = shapes[p];
     const int splits = plan.schedule.grids[p].splits;
-    if (splits > 1) partial_bytes += 4.0 * splits * shapes[p].m * shapes[p].n;
+    b_bytes += weights * 2 * kTileK * s.k_blocks * s.n;
+    written += result_bytes * s.m * s.n;
+    if (splits > 1) partial_bytes += 4.0 * splits * s.m * s.n;
   }
-  return longest + (tile.pingpong ? epilogue_time(kind, tile) : 0) + 0.3 * plan.schedule.cluster +
-         (partial_bytes > 0 ? 3 + partial_bytes / 1.5e6 : 0);
+  const Shape& shape = shapes[0];
+  const Grid& grid = plan.schedule.grids[0];
+  double work = longest + (tile.pingpong ? epilogue_time(kind, tile, shape, grid) : 0);
+  if (shapes.size() == 1) {
+    // Few blocks cannot keep enough of a weight in flight to hide the memory's latency.
+    const double columns = 1.0 * plan.blocks / ceil_div(shape.m, tile.m);
+    const double in_flight =
+        columns * std::min(12.0, 1664.0 / (tile.m + tile.n)) * tile.n * 2 * kTileK;
+    work = overlapped(work, kDramLatency * b_bytes / in_flight);
+  }
+  const double time = std::max(work, kDramByte * b_bytes + kDramWrite * written) + 0.1 * work;
+
+  // Over a long launch the card throttles, and blocks drift too far apart to find each other's deep
+  // operands in L2. Both grow with the reads for each product, here relative to the largest pair.
+  const double reads = 128 * rows_read(tile, shape, grid) / (tile.m * tile.n) - 1;
+  const double drift = grid.k_blocks_per_split > 64 ? std::min(1.0, time / 4000) : 0;
+  const double sustained = 1 + reads * (0.1 * std::min(1.0, time / 200) + drift);
+
+  return kLaunch + (plan.schedule.cluster - 1) * kClusterLaunch + time * sustained +
+         (partial_bytes > 0 ? kSumLaunch + kSumByte * partial_bytes : 0);
 }
 
 }  // namespace xops::gemm

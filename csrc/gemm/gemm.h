@@ -1,7 +1,9 @@
 // The Hopper GEMM as the rest of xops sees it: one argument struct for each epilogue.
 //
 // A product is A [M, K] times the transpose of B [N, K]. Operands are bf16 or fp16 and satisfy
-// addressable(); results satisfy storable(). Biases have the operands' dtype and any stride.
+// addressable(); results have contiguous rows,
+// and those of width H are aligned and padded to 16 bytes. Biases have the operands' dtype and any
+// stride.
 #pragma once
 
 #include <span>
@@ -20,7 +22,7 @@ struct Term {
 // out = the sum of the terms' products + bias, and a_sum = the sums of A's rows.
 //
 // Where the plan splits K, each part writes results of its own: `out` holds them one below the
-// other, padded to whole units, and `a_sum` has a row for each.
+// other, and `a_sum` has a row for each.
 struct LinearArgs {
   static constexpr Kind kKind = Kind::kLinear;
   Term terms[2];            // the second is optional, and laid out like the first
@@ -53,11 +55,6 @@ struct GateUpGradArgs {
 Shape shape_of(const LinearArgs& args);
 Shape shape_of(const GateUpArgs& args);
 Shape shape_of(const GateUpGradArgs& args);
-
-// The rows that one part of a split product takes in LinearArgs::out.
-inline int64_t rows_per_split(const Tile& tile, const Grid& grid) {
-  return int64_t{grid.units_m} * tile.m * (grid.shared == Shared::kB ? 2 : 1);
-}
 
 void run(std::span<const LinearArgs> problems, const Plan& plan, const Stream& stream);
 void run(const GateUpArgs& args, Activation activation, const Plan& plan, const Stream& stream);

@@ -1,4 +1,4 @@
-// The one Hopper GEMM: persistent and warp-specialised. One thread of the first warpgroup feeds
+// The one Hopper GEMM: persistent and warp-specialised. Two threads of the first warpgroup feed
 // the stages by TMA; the other two warpgroups multiply them and run the epilogue.
 //
 // An Epilogue<Args, T, Act, Config> provides
@@ -14,7 +14,7 @@
 #include "common/launch.cuh"
 #include "gemm/epilogues/staging.cuh"
 #include "gemm/mainloop.cuh"
-#include "gemm/operands.cuh"
+#include "gemm/producer.cuh"
 
 namespace xops::gemm {
 
@@ -26,33 +26,12 @@ struct KernelParams {
   typename Epilogue::Params problems[Epilogue::kProblems];
 };
 
-template <class Storage, class Epilogue>
-__device__ __forceinline__ void produce(Storage& storage, const KernelParams<Epilogue>& params) {
-  Cursor<Storage::kStages> cursor{0, 1};  // phase 1: the first lap finds every stage empty
-  params.schedule.for_each_tile(blockIdx.x, [&](const TileIndex& tile) {
-    const auto& operands = params.problems[Epilogue::kProblems > 1 ? tile.problem : 0].operands;
-    const Shared shared = params.schedule.grids[tile.problem].shared;
-#pragma unroll 1
-    for (int k = tile.k_begin; k < tile.k_end; ++k, cursor.step()) {
-      storage.empty[cursor.stage].wait(cursor.phase);
-      operands.load(storage.stages[cursor.stage], storage.full[cursor.stage], tile, k, shared);
-    }
-  });
-  // The other block arrives on this one's barriers, which must outlive its last arrival.
-  if (params.schedule.cluster == 1) return;
-  for (int s = 0; s < Storage::kStages; ++s, cursor.step()) {
-    storage.empty[cursor.stage].wait(cursor.phase);
-  }
-}
-
 template <class T, class Config, class Storage, class Epilogue>
 __device__ __forceinline__ void consume(Storage& storage, const KernelParams<Epilogue>& params,
                                         int warp) {
   const int warpgroup = warp / 4;
-  const int first_row =
-      (Config::kPingpong ? 0 : warpgroup * Config::kWarpgroupRows) + warp % 4 * 16;
+  const int warp_row = (Config::kPingpong ? 0 : warpgroup * Config::kWarpgroupRows) + warp % 4 * 16;
   Mainloop<T, Config, Storage> mainloop(storage, warpgroup, params.schedule.cluster);
-  Epilogue epilogue(WarpContext{warp, storage.staging[warp], storage.staged[warp]});
   int owner = 1;
   params.schedule.for_each_tile(blockIdx.x, [&](const TileIndex& tile) {
     const int k_blocks = tile.k_end - tile.k_begin;
@@ -61,22 +40,23 @@ __device__ __forceinline__ void consume(Storage& storage, const KernelParams<Epi
 
     const auto& problem = params.problems[Epilogue::kProblems > 1 ? tile.problem : 0];
     const auto& operands = problem.operands;
-    const WarpTile place{tile.m * Config::kM + first_row, tile.n * operands.kCols, tile.split};
+    const WarpTile place{operands.a.origin(tile.m) + warp_row, operands.b.origin(tile.n),
+                         tile.m * Config::kM, tile.n * operands.kCols, tile.split};
     Accumulator<Config> acc;
+    Epilogue epilogue(storage.staging[warp]);
     epilogue.begin(problem, place);
     if constexpr (Epilogue::kCanSumA) {
       if (epilogue.sums_a(problem, place)) {
-        mainloop.template run<true>(acc, k_blocks, operands.transposed_a, operands.transposed_b);
+        mainloop.template run<true>(acc, k_blocks, operands.a.transposed, operands.b.transposed);
         epilogue.store_a_sums(problem, place, acc);
       } else {
-        mainloop.template run<false>(acc, k_blocks, operands.transposed_a, operands.transposed_b);
+        mainloop.template run<false>(acc, k_blocks, operands.a.transposed, operands.b.transposed);
       }
     } else {
-      mainloop.template run<false>(acc, k_blocks, operands.transposed_a, operands.transposed_b);
+      mainloop.template run<false>(acc, k_blocks, operands.a.transposed, operands.b.transposed);
     }
     epilogue.finish(problem, place, acc);
   });
-  cute::tma_store_wait<0>();  // the stores read shared memory, which ends with the block
 }
 
 template <class T, class Config, class Epilogue>
@@ -84,13 +64,13 @@ __global__ void __launch_bounds__(kThreads, 1)
     gemm_kernel(const __grid_constant__ KernelParams<Epilogue> params) {
   using Storage = SharedStorage<Config, Epilogue::kStagingBytes>;
   extern __shared__ __align__(1024) char shared_memory[];
-  auto& storage = *reinterpret_cast<Storage*>(shared_memory);
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells the compiler that it is uniform
+  // After a shuffle the compiler keeps a value in a uniform register. It would otherwise take the
+  // warp's index for divergent, and derive the address anew in each lap of each loop.
+  const uint32_t address = __shfl_sync(~0u, cute::cast_smem_ptr_to_uint(shared_memory), 0);
+  auto& storage = *static_cast<Storage*>(__cvta_shared_to_generic(address));
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
 
   if (warp == 0 && cute::elect_one_sync()) storage.init_barriers(params.schedule.cluster);
-  if (warp == 1 && lane_index() < params.schedule.problem_count) {
-    params.problems[lane_index()].operands.prefetch_descriptors();
-  }
   if (Epilogue::kCanSumA && warp / 2 == 1) {
     storage.ones[threadIdx.x % 64] = pack<T>(1.0f, 1.0f);
     cute::tma_store_fence();
@@ -102,10 +82,11 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (warp == 0 && cute::elect_one_sync()) {
-      await_previous_kernel();
-      produce(storage, params);
-    }
+    if (warp == 0 && cute::elect_one_sync())
+      produce<false, Config>(storage, params.schedule, params.problems);
+    if (warp == 1 && cute::elect_one_sync())
+      produce<true, Config>(storage, params.schedule, params.problems);
+    if (warp == 2 && cute::elect_one_sync()) prefetch_first_tile(params.schedule, params.problems);
   } else {
     cutlass::arch::warpgroup_reg_alloc<232>();
     await_previous_kernel();

@@ -1,9 +1,7 @@
 // Where operand tiles come from: their descriptors on the host, their TMA loads on the device.
-//
-// An operand that is contiguous along K is loaded as two halves of the tile's rows. A transposed
-// one is loaded as panels of 64 x 64. Either way each piece is one TMA box, and the two blocks of a
-// cluster each load every other piece of their common operand for both.
 #pragma once
+
+#include <algorithm>
 
 #include "gemm/gemm.h"
 #include "gemm/pipeline.cuh"
@@ -11,72 +9,105 @@
 
 namespace xops::gemm {
 
-// The sum of up to `Terms` products, walked as one K loop. With two `Weights`, each B tile is half
-// from one matrix and half from another, so that both results of a column land in one thread.
+// A or B, in tiles of `Rows` rows that are stacked from equal parts of `Sources` matrices. Each of
+// the `Terms` products that share one K loop has matrices of its own.
+//
+// A tile that is contiguous along K is one TMA box for each source. A transposed one is a box for
+// each panel of 64 rows. When the two blocks of a cluster have the tile in common, each loads half
+// of it for both: half of the rows, or half of each panel's K.
+template <int Rows, int Terms, int Sources>
+struct Operand {
+  static constexpr int kSourceRows = Rows / Sources;
+
+  CUtensorMap maps[Terms][Sources];
+  int second_term;  // the K block at which it begins
+  int last_origin;  // no tile begins after this row
+  int bytes;        // that land in each stage
+  bool transposed, common;
+
+  // TMA is slow to fill rows that do not exist. So the last tile moves back to end with the matrix,
+  // and a matrix shorter than a tile gets a box of its own height, which leaves stale rows below.
+  // Rows may move by multiples of `granule` only.
+  void set(int term, const Matrix (&sources)[Sources], bool is_common, int granule) {
+    const int rows = sources[0].rows;
+    if (term == 0) {
+      second_term = ceil_div(sources[0].cols, kTileK);
+      transposed = !row_major(sources[0]);
+      common = is_common;
+      last_origin = round_up(std::max(0, rows - kSourceRows), transposed ? 8 : granule);
+    }
+    const bool trimmed = !transposed && !common && rows < kSourceRows;
+    const int box_rows = trimmed ? rows : common ? Rows / 2 : kSourceRows;
+    bytes = (trimmed ? Sources * rows : Rows) * kRowBytes;
+    for (int s = 0; s < Sources; ++s) {
+      maps[term][s] = transposed ? make_tensor_map(sources[s].t(), common ? kTileK / 2 : kTileK)
+                                 : make_tensor_map(sources[s], box_rows);
+    }
+  }
+
+  __device__ __forceinline__ int origin(int tile) const {
+    return min(tile * kSourceRows, last_origin);
+  }
+
+  // Calls visit(k_blocks, boxes) for each term's part of a tile's K range. boxes(k, copy) in turn
+  // calls copy(multicast, map, offset in the stage, inner, outer) for each box of the k-th block.
+  // One thread issues them all, so everything that can be is decided outside that loop.
+  template <class Visit>
+  __device__ __forceinline__ void walk(int tile, int k_begin, int k_end, Visit&& visit) const {
+#pragma unroll 1
+    for (int term = Terms > 1 && k_begin >= second_term; k_begin < k_end; ++term) {
+      const int end = Terms > 1 && term == 0 ? min(k_end, second_term) : k_end;
+      const int k = (k_begin - term * second_term) * kTileK, row = origin(tile);
+      const auto with = [&](auto is_transposed, auto is_common) {
+        visit(end - k_begin, [&](int block, auto&& copy) {
+          boxes<is_transposed, is_common>(maps[term], row, k + block * kTileK, copy);
+        });
+      };
+      constexpr std::true_type kYes;
+      constexpr std::false_type kNo;
+      if (transposed)
+        common ? with(kYes, kYes) : with(kYes, kNo);
+      else
+        common ? with(kNo, kYes) : with(kNo, kNo);
+      k_begin = end;
+    }
+  }
+
+ private:
+  template <bool Transposed, bool Common, class Copy>
+  static __device__ __forceinline__ void boxes(const CUtensorMap* sources, int row, int k,
+                                               Copy&& copy) {
+    const int half = Common ? blockIdx.x % 2 : 0;
+    if constexpr (Transposed) {
+#pragma unroll
+      for (int r = 0; r < Rows; r += 64) {
+        copy(Common, sources + r / kSourceRows, r * kRowBytes + half * (kPanelBytes / 2),
+             row + r % kSourceRows, k + half * (kTileK / 2));
+      }
+    } else if constexpr (Common) {
+      const int r = half * (Rows / 2);
+      copy(true, sources + (Sources > 1 ? half : 0), r * kRowBytes, k, row + (Sources > 1 ? 0 : r));
+    } else {
+#pragma unroll
+      for (int s = 0; s < Sources; ++s)
+        copy(false, sources + s, s * kSourceRows * kRowBytes, k, row);
+    }
+  }
+};
+
+// With two `Weights`, each B tile is half from one matrix and half from another, so that both
+// results of a column land in one thread.
 template <class Config, int Terms, int Weights>
 struct Operands {
   static constexpr int kCols = Config::kN / Weights;  // a tile's columns in each weight
 
-  CUtensorMap a[Terms];
-  CUtensorMap b[Terms][Weights];
-  int second_term;  // the K block at which it begins
-  bool transposed_a, transposed_b;
+  Operand<Config::kM, Terms, 1> a;
+  Operand<Config::kN, Terms, Weights> b;
 
-  void set_term(int term, const Matrix& a_matrix, const Matrix (&weights)[Weights]) {
-    if (term == 0) {
-      transposed_a = !row_major(a_matrix);
-      transposed_b = !row_major(weights[0]);
-      second_term = ceil_div(a_matrix.cols, kTileK);
-    }
-    a[term] = describe(a_matrix, transposed_a, Config::kM);
-    for (int w = 0; w < Weights; ++w) b[term][w] = describe(weights[w], transposed_b, Config::kN);
-  }
-
-  __device__ __forceinline__ void prefetch_descriptors() const {
-    cute::prefetch_tma_descriptor(&a[0]);
-    for (const CUtensorMap& map : b[0]) cute::prefetch_tma_descriptor(&map);
-  }
-
-  __device__ __forceinline__ void load(char* stage, LoadBarrier& full, const TileIndex& tile,
-                                       int k_block, Shared shared) const {
-    const int term = Terms > 1 && k_block >= second_term;
-    const int k = (k_block - term * second_term) * kTileK;
-    full.arrive_and_expect_tx(Config::kStageBytes);
-    load_operand<Config::kM, 1>(&a[term], transposed_a, shared == Shared::kA, stage, full,
-                                tile.m * Config::kM, k);
-    load_operand<Config::kN, Weights>(b[term], transposed_b, shared == Shared::kB,
-                                      stage + Config::kM * kRowBytes, full, tile.n * kCols, k);
-  }
-
- private:
-  static CUtensorMap describe(const Matrix& operand, bool transposed, int tile_rows) {
-    return transposed ? make_tensor_map(operand.t(), kTileK, 64)
-                      : make_tensor_map(operand, tile_rows / 2, kTileK);
-  }
-
-  template <int Rows, int Sources>
-  static __device__ __forceinline__ void load_operand(const CUtensorMap* maps, bool transposed,
-                                                      bool common, char* to, LoadBarrier& full,
-                                                      int first_row, int k) {
-    const auto load_piece = [&](int piece, int rows) {
-      const CUtensorMap* map = maps + piece * rows / (Rows / Sources);
-      const int row = first_row + piece * rows % (Rows / Sources);
-      const int inner = transposed ? row : k, outer = transposed ? k : row;
-      char* box = to + piece * rows * kRowBytes;
-      constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-      if (!common) {
-        cute::SM90_TMA_LOAD_2D::copy(map, raw(full), kHint, box, inner, outer);
-      } else if (piece % 2 == blockIdx.x % 2) {
-        cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, raw(full), 0b11, kHint, box, inner, outer);
-      }
-    };
-    if (transposed) {
-#pragma unroll
-      for (int piece = 0; piece < Rows / 64; ++piece) load_piece(piece, 64);
-    } else {
-      load_piece(0, Rows / 2);
-      load_piece(1, Rows / 2);
-    }
+  void set(int term, const Matrix& a_matrix, const Matrix (&weights)[Weights], const Grid& grid) {
+    // B's rows are the result's columns, which are stored in chunks of eight.
+    a.set(term, {a_matrix}, grid.shared == Shared::kA, 1);
+    b.set(term, weights, grid.shared == Shared::kB, 8);
   }
 };
 

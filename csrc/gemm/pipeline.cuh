@@ -61,15 +61,13 @@ struct SharedStorage {
   LoadBarrier full[kStages];  // the stage's bytes have landed
   Barrier empty[kStages];     // each warp of the cluster that reads the stage is done with it
   Barrier turn[2];            // ping-pong: this warpgroup may start its products
-  LoadBarrier staged[kConsumerWarps];  // an epilogue's own loads have landed
 
   __device__ void init_barriers(int cluster) {
     for (int s = 0; s < kStages; ++s) {
-      full[s].init(1);
+      full[s].init(2);
       empty[s].init(cluster * (Config::kPingpong ? 4 : 8));
     }
     for (Barrier& barrier : turn) barrier.init(4);
-    for (LoadBarrier& barrier : staged) barrier.init(1);
     cutlass::arch::fence_barrier_init();
   }
 };

@@ -19,6 +19,11 @@ struct Cache {
   Constraints constraints[kKindCount];
 } cache;
 
+std::optional<int> forced_launch_size() {
+  const std::lock_guard lock(cache.mutex);
+  return cache.constraints[static_cast<int>(Kind::kLinear)].products;
+}
+
 }  // namespace
 
 Plan cached_plan(Kind kind, std::span<const Shape> shapes, int sm_count) {
@@ -32,9 +37,39 @@ Plan cached_plan(Kind kind, std::span<const Shape> shapes, int sm_count) {
   return cache.plans[key] = made;
 }
 
-void constrain(Kind kind, const Constraints& constraints) {
+size_t next_launch_size(std::span<const Shape> shapes, int sm_count) {
+  if (const auto size = forced_launch_size()) return std::min<size_t>(*size, shapes.size());
+  const auto time = [&](size_t first, size_t end) {
+    return cached_plan(Kind::kLinear, shapes.subspan(first, end - first), sm_count).microseconds;
+  };
+  const size_t count = shapes.size();
+  // One more launch costs the host more than it could gain a short one.
+  if (count <= 1 || time(0, count) < 200) return count;
+  // After the first of several launches the caller can free an operand, before the later results
+  // need memory. With large results that is worth a little time.
+  double result_bytes = 0;
+  for (const Shape& shape : shapes) result_bytes += 2.0 * shape.m * shape.n;
+  const double single_launch_penalty = result_bytes > (100 << 20) ? 1.04 : 1;
+
+  double least[kMaxProblems + 1] = {};  // for the products from this one on
+  size_t size = 0;
+  for (size_t first = count; first-- > 0;) {
+    for (size_t end = first + 1; end <= count; ++end) {
+      const double total =
+          time(first, end) * (end - first == count ? single_launch_penalty : 1) + least[end];
+      if (end > first + 1 && total > least[first]) continue;
+      least[first] = total;
+      size = end - first;
+    }
+  }
+  return size;
+}
+
+void constrain(Kind kind, const Constraints& c) {
+  check(c.splits.value_or(1) > 0 && c.products.value_or(1) > 0 && c.band != 0,
+        "invalid constraints");
   const std::lock_guard lock(cache.mutex);
-  cache.constraints[static_cast<int>(kind)] = constraints;
+  cache.constraints[static_cast<int>(kind)] = c;
   cache.plans.clear();
 }
 

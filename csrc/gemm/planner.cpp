@@ -7,6 +7,7 @@
 
 #include "common/check.h"
 #include "gemm/cost.h"
+#include "gemm/dealer.h"
 
 namespace xops::gemm {
 namespace {
@@ -21,40 +22,34 @@ struct Candidate {
   int tile_cols() const { return kind == Kind::kGateUp ? tile().n / 2 : tile().n; }
 };
 
-// Pairs go along the side that wastes fewer tiles, and else share the larger operand.
+// Pairs go along the side that wastes fewer tiles. Else they share the larger tile, or else the
+// smaller matrix, since that is the one to keep in L2.
 Shared choose_shared(const Tile& tile, int64_t tiles_m, int64_t tiles_n) {
   const int64_t sharing_a = tiles_m * round_up(tiles_n, 2);
   const int64_t sharing_b = round_up(tiles_m, 2) * tiles_n;
-  if (std::abs(sharing_a - sharing_b) * 50 > sharing_a) {
+  if (std::abs(sharing_a - sharing_b) * 25 > sharing_a) {
     return sharing_a < sharing_b ? Shared::kA : Shared::kB;
   }
-  return tile.m > tile.n ? Shared::kA : Shared::kB;
+  const bool a = tile.m == tile.n ? tiles_m < tiles_n : tile.m > tile.n;
+  return a ? Shared::kA : Shared::kB;
 }
 
 // One operand's band stays in L2 while the other streams past it, once for each band. A band that
 // is too long for L2 still pays while it makes the set of tiles that run together square.
+//
+// Pairs keep the operand that they have in common. The other one is then read by many blocks at the
+// same time, and L2 answers such requests together.
 void choose_band(Grid& grid, const Tile& tile, int workers) {
-  constexpr double kResidentBytes = 12 << 20;
+  constexpr double kResidentBytes = 16 << 20;
   const double unit_m = tile.m * (grid.shared == Shared::kB ? 2 : 1);
   const double unit_n = tile.n * (grid.shared == Shared::kA ? 2 : 1);
-  const double row_bytes = 2.0 * kTileK * grid.k_blocks_per_split;
-  double least = INFINITY;
-  for (const bool of_rows : {true, false}) {
-    const double across = of_rows ? unit_m : unit_n, along = of_rows ? unit_n : unit_m;
-    const int breadth = of_rows ? grid.units_m : grid.units_n;
-    const int length = of_rows ? grid.units_n : grid.units_m;
-    const double resident = kResidentBytes / (across * row_bytes);
-    const double widest = std::max({1.0, resident, std::sqrt(workers * along / across)});
-    const int bands = std::max(1.0, std::round(breadth / widest));
-    const int band = ceil_div(breadth, bands);
-    const double rereads =
-        band <= 1.5 * resident ? 1 : std::max(1.0, 1.0 * band * length / workers);
-    const double traffic = breadth * across * rereads + length * along * bands;
-    if (traffic >= least) continue;
-    least = traffic;
-    grid.band = band;
-    grid.band_of_rows = of_rows;
-  }
+  const bool a_is_smaller = grid.units_m * unit_m < grid.units_n * unit_n;
+  const bool of_rows = grid.shared == Shared::kNone ? a_is_smaller : grid.shared == Shared::kA;
+  const double across = of_rows ? unit_m : unit_n, along = of_rows ? unit_n : unit_m;
+  const int breadth = of_rows ? grid.units_m : grid.units_n;
+  const double resident = kResidentBytes / (across * 2 * kTileK * grid.k_blocks_per_split);
+  const double widest = std::max(resident, std::sqrt(workers * along / across));
+  grid.set_band(of_rows, ceil_div(breadth, std::max(1, int(breadth / widest + 0.75))));
 }
 
 Grid make_grid(const Shape& shape, const Candidate& c, const Constraints& constraints) {
@@ -74,80 +69,54 @@ Grid make_grid(const Shape& shape, const Candidate& c, const Constraints& constr
   return grid;
 }
 
-// Deals units to workers, each time to those with the least work so far.
-class Dealer {
- public:
-  explicit Dealer(int workers) : groups_{{0, workers, 0}} {}
-
-  void deal(int begin, int units, double cost, Schedule& schedule) {
-    int taken[kMaxProblems + 1] = {};
-    Group rest{};  // the workers that the last, partial round leaves out
-    for (int left = units; left > 0;) {
-      Group* group = std::min_element(groups_, groups_ + count_, lighter);
-      const int rounds = count_ == 1 ? std::max(1, left / group->workers) : 1;
-      const int share = std::min(left, rounds * group->workers);
-      if (share < group->workers)
-        rest = {group->first + share, group->workers - share, group->load};
-      taken[group - groups_] += share;
-      group->load += rounds * cost;
-      left -= share;
-    }
-    for (int g = 0; g < count_; ++g) {
-      if (taken[g] == 0) continue;
-      Group& group = groups_[g];
-      schedule.runs[schedule.run_count++] = {begin, begin + taken[g], group.first, group.workers};
-      begin += taken[g];
-      if (const int partial = taken[g] % group.workers) group.workers = partial;
-    }
-    if (rest.workers) groups_[count_++] = rest;
-  }
-
-  double longest() const { return std::max_element(groups_, groups_ + count_, lighter)->load; }
-
-  int busy_workers() const {
-    int busy = 0;
-    for (const Group& g : std::span(groups_, count_)) busy += g.load > 0 ? g.workers : 0;
-    return busy;
-  }
-
- private:
-  struct Group {  // neighbouring workers with equal loads
-    int first, workers;
-    double load;
-  };
-  static bool lighter(const Group& a, const Group& b) { return a.load < b.load; }
-
-  Group groups_[kMaxProblems + 1];
-  int count_ = 1;
+// Problems whose units are equally long. They are dealt as one sequence, which keeps all workers in
+// step and so their common operands in L2.
+struct Sequence {
+  int begin, units;
+  double unit_time;
 };
 
 Plan evaluate(const Candidate& c, std::span<const Shape> shapes, int sm_count,
               const Constraints& constraints) {
-  Plan plan{c.tile_index};
-  Schedule& schedule = plan.schedule;
-  schedule.cluster = c.cluster;
-  schedule.problem_count = shapes.size();
-  const std::span grids(schedule.grids, shapes.size());
-  for (size_t p = 0; p < shapes.size(); ++p) grids[p] = make_grid(shapes[p], c, constraints);
+  Schedule schedule{.cluster = c.cluster, .problem_count = int(shapes.size())};
+  const int workers = sm_count / c.cluster;
+  double units = 0;
+  for (size_t p = 0; p < shapes.size(); ++p) {
+    schedule.grids[p] = make_grid(shapes[p], c, constraints);
+    units += schedule.grids[p].units();
+  }
+  const double busy = std::min<double>(units, workers) * c.cluster / sm_count;
 
-  // Long units go first. Problems whose units are equally long are dealt as one sequence, which
-  // keeps all workers in step and so their common operands in L2.
-  int order[kMaxProblems];
+  int order[kMaxProblems];  // long units first
   std::iota(order, order + kMaxProblems, 0);
   const auto depth = [&](int p) { return schedule.grids[p].k_blocks_per_split; };
   std::ranges::sort(order, {}, [&](int p) { return std::pair(-depth(p), p); });
-  Dealer dealer(sm_count / c.cluster);
-  for (int i = 0, begin = 0, end = 0; i < schedule.problem_count; ++i) {
-    Grid& grid = grids[order[i]];
-    grid.first_unit = end;
-    end += grid.units();
-    if (i + 1 < schedule.problem_count && depth(order[i + 1]) == depth(order[i])) continue;
-    dealer.deal(begin, end - begin, unit_time(c.kind, c.tile(), grid), schedule);
-    begin = end;
+  Sequence sequences[kMaxProblems];
+  int count = 0;
+  for (int i = 0, next = 0; i < schedule.problem_count; ++i) {
+    const int p = order[i];
+    Grid& grid = schedule.grids[p];
+    if (i == 0 || depth(p) != depth(order[i - 1])) {
+      sequences[count++] = {next, 0, unit_time(c.kind, c.tile(), shapes[p], grid, busy)};
+    }
+    sequences[count - 1].units += grid.units();
+    grid.first_unit = next;
+    next += grid.units();
   }
-  plan.blocks = dealer.busy_workers() * c.cluster;
-  plan.microseconds = launch_time(c.kind, c.tile(), shapes, plan, dealer.longest(), sm_count);
-  return plan;
+
+  // The work often ends more evenly when some workers take only short units.
+  Plan best{.microseconds = INFINITY};
+  const int rounds = ceil_div(sequences[0].units, workers);
+  for (int attempt = 0; attempt < (count > 1 && rounds > 1 ? 5 : 1); ++attempt) {
+    Plan plan{.tile = c.tile_index, .schedule = schedule};
+    Dealer dealer(workers, attempt ? ceil_div(sequences[0].units, rounds + attempt - 1) : workers);
+    for (const Sequence& s : std::span(sequences, count))
+      dealer.deal(s.begin, s.units, s.unit_time, plan.schedule);
+    plan.blocks = dealer.workers_needed() * c.cluster;
+    plan.microseconds = launch_time(c.kind, c.tile(), shapes, plan, dealer.longest());
+    if (plan.microseconds < 0.995 * best.microseconds) best = plan;
+  }
+  return best;
 }
 
 // The paired halves of a transposed B are loaded in panels of 64 columns each.
@@ -155,27 +124,28 @@ bool can_load(const Candidate& c, std::span<const Shape> shapes) {
   return c.tile_cols() % 64 == 0 || std::ranges::none_of(shapes, &Shape::transposed_b);
 }
 
-void check_request(Kind kind, std::span<const Shape> shapes, int sm_count, const Constraints& c) {
+void check_request(Kind kind, std::span<const Shape> shapes, int sm_count) {
   check(!shapes.empty() && shapes.size() <= (kind == Kind::kLinear ? kMaxProblems : 1),
         "wrong number of products for one launch");
   for (const Shape& s : shapes) {
     check(std::min({s.m, s.n, s.k_blocks}) > 0, "cannot plan an empty product");
     check(std::max({s.m, s.n, s.k_blocks * kTileK / 2}) <= kMaxExtent,
-          "a matrix dimension is above the limit of 2^30");
+          "a matrix dimension is above the limit of 2^28");
   }
-  check(sm_count >= 2 && c.splits.value_or(1) > 0 && c.band != 0, "invalid planner settings");
+  check(sm_count >= 2, "the planner needs at least two SMs");
 }
 
 }  // namespace
 
 Plan plan(Kind kind, std::span<const Shape> shapes, int sm_count, const Constraints& constraints) {
-  check_request(kind, shapes, sm_count, constraints);
+  check_request(kind, shapes, sm_count);
   const int64_t longest = std::ranges::max(shapes, {}, &Shape::k_blocks).k_blocks;
   std::optional<Plan> best;
   for (int t = 0; t < std::ssize(tiles(kind)); ++t) {
     for (const int cluster : {1, 2}) {
       Candidate c{kind, t, cluster, longest};
       if (constraints.tile.value_or(t) != t || !can_load(c, shapes)) continue;
+      if (cluster == 2 && !constraints.shared && shapes[0].m < c.tile().m) continue;
       if (constraints.shared && (constraints.shared == Shared::kNone) != (cluster == 1)) continue;
       for (int splits = 1; splits <= sm_count; splits += 1 + splits / 8) {
         c.max_k_blocks = ceil_div(longest, splits);
@@ -192,10 +162,7 @@ Plan plan(Kind kind, std::span<const Shape> shapes, int sm_count, const Constrai
 
   for (Grid& grid : std::span(best->schedule.grids, shapes.size())) {
     choose_band(grid, tiles(kind)[best->tile], sm_count / best->schedule.cluster);
-    if (!constraints.band) continue;
-    grid.band_of_rows = *constraints.band > 0;
-    grid.band =
-        std::min(std::abs(*constraints.band), grid.band_of_rows ? grid.units_m : grid.units_n);
+    if (constraints.band) grid.set_band(*constraints.band > 0, std::abs(*constraints.band));
   }
   return *best;
 }

@@ -11,8 +11,8 @@
 
 namespace xops::gemm {
 
-// TMA's coordinates are 32-bit, and the last tile may reach past the matrix.
-inline constexpr int64_t kMaxExtent = int64_t{1} << 30;
+// Coordinates and the byte offsets within a row are 32-bit.
+inline constexpr int64_t kMaxExtent = int64_t{1} << 28;
 
 struct Shape {
   int64_t m, n;  // of the result
@@ -27,7 +27,8 @@ struct Constraints {
   std::optional<int> tile;
   std::optional<Shared> shared;
   std::optional<int> splits;
-  std::optional<int> band;  // positive for bands of rows, negative for bands of columns
+  std::optional<int> band;      // positive for bands of rows, negative for bands of columns
+  std::optional<int> products;  // in one launch
 };
 
 struct Plan {
@@ -39,13 +40,11 @@ struct Plan {
 
 Plan plan(Kind kind, std::span<const Shape> shapes, int sm_count, const Constraints& constraints);
 
-// Whether two launches take about as little time as one that holds the products of both.
-inline bool can_separate(const Plan& together, const Plan& first, const Plan& second) {
-  return first.microseconds + second.microseconds <= 1.01 * together.microseconds;
-}
-
 // plan() under the constraints last set for `kind`, remembered for recent shapes. Thread-safe.
 Plan cached_plan(Kind kind, std::span<const Shape> shapes, int sm_count);
 void constrain(Kind kind, const Constraints& constraints);
+
+// How many of these independent linear products, from the first on, should share the next launch.
+size_t next_launch_size(std::span<const Shape> shapes, int sm_count);
 
 }  // namespace xops::gemm

@@ -4,13 +4,15 @@
 // operand that these have in common only once. A unit is one step of a worker: a tile or a pair.
 #pragma once
 
+#include <algorithm>
+
 #include "common/math.h"
 
 namespace xops::gemm {
 
 inline constexpr int kMaxProblems = 4;  // independent products in one launch
-// Each problem splits at most one group of equally loaded workers in two.
-inline constexpr int kMaxRuns = kMaxProblems * (kMaxProblems + 1) / 2;
+// The workers begin as two groups, and each problem splits at most one group in two.
+inline constexpr int kMaxRuns = kMaxProblems * (kMaxProblems + 3) / 2;
 
 enum class Shared { kNone, kA, kB };
 
@@ -28,24 +30,32 @@ struct Grid {
   int units_m, units_n;
   int splits;
   int k_blocks, k_blocks_per_split;
-  int band;
-  bool band_of_rows;  // a band spans `band` units of M and all of N, or the other way round
   Shared shared;
+  bool band_of_rows;  // a band spans `band` units of M and all of N, or the other way round
+  int band, whole_bands, band_length;
+  Divisor split_units, band_units, widths[2];  // of a whole band, and of the narrower last one
 
   XOPS_HOST_DEVICE int units() const { return units_m * units_n * splits; }
 
-  XOPS_HOST_DEVICE TileIndex locate(int problem, unsigned unit, int rank) const {
-    const unsigned length = band_of_rows ? units_n : units_m;
-    const unsigned breadth = band_of_rows ? units_m : units_n;
-    const int split = unit / (length * breadth);
-    unit -= split * length * breadth;
-    const unsigned index = unit / (band * length);
-    unit -= index * band * length;
-    const unsigned left = breadth - index * band;
-    const unsigned width = left < unsigned(band) ? left : band;
-    const int across = index * band + unit % width;
+  void set_band(bool of_rows, int width) {
+    const int breadth = of_rows ? units_m : units_n;
+    band_of_rows = of_rows;
+    band = std::min(width, breadth);
+    whole_bands = breadth / band;
+    band_length = of_rows ? units_n : units_m;
+    split_units = Divisor(units_m * units_n);
+    band_units = Divisor(band * band_length);
+    widths[0] = Divisor(band);
+    widths[1] = Divisor(std::max(1, breadth % band));
+  }
+
+  XOPS_HOST_DEVICE TileIndex locate(int problem, uint32_t unit, int rank) const {
+    const int split = split_units.take(unit);
+    const int index = band_units.take(unit);
+    const int step = widths[index == whole_bands].take(unit);
+    const int across = index * band + unit;
     // Odd bands run backwards, and so begin on what the band before left in L2.
-    const int along = index % 2 ? length - 1 - unit / width : unit / width;
+    const int along = index & 1 ? band_length - 1 - step : step;
     const int m = band_of_rows ? across : along;
     const int n = band_of_rows ? along : across;
     const int k_end = (split + 1) * k_blocks_per_split;
@@ -72,7 +82,7 @@ struct Schedule {
   Run runs[kMaxRuns];
 
   // Calls visit(TileIndex) for each tile of `block`, in order.
-  template <class Visit>
+  template <bool FirstOnly = false, class Visit>
   XOPS_HOST_DEVICE void for_each_tile(int block, Visit&& visit) const {
     const int worker = block >> (cluster - 1);
     const int rank = block & (cluster - 1);
@@ -83,6 +93,7 @@ struct Schedule {
         int p = 0;
         while (unsigned(unit - grids[p].first_unit) >= unsigned(grids[p].units())) ++p;
         visit(grids[p].locate(p, unit - grids[p].first_unit, rank));
+        if (FirstOnly) return;
       }
     }
   }

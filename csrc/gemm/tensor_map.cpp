@@ -17,29 +17,21 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
-CUtensorMapDataType data_type(DType dtype) {
-  if (dtype == DType::kFloat32) return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
-  if (dtype == DType::kFloat16) return CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
-  return CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
-}
-
 }  // namespace
 
-CUtensorMap make_tensor_map(const Matrix& m, int box_rows, int box_cols) {
+CUtensorMap make_tensor_map(const Matrix& m, int box_rows) {
   static const auto encode = find_encoder();
   check(row_major(m), "TMA cannot address this matrix");
   const int size = size_of(m.dtype);
   const cuuint64_t extents[] = {cuuint64_t(m.cols), cuuint64_t(m.rows)};
   const cuuint64_t pitch = m.rows == 1 ? round_up(m.cols * size, 16) : m.row_stride * size;
-  const cuuint32_t box[] = {cuuint32_t(box_cols), cuuint32_t(box_rows)};
+  const cuuint32_t box[] = {64, cuuint32_t(box_rows)};
   const cuuint32_t steps[] = {1, 1};
-  const auto swizzle =
-      box_cols * size == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   CUtensorMap map;
   const CUresult status =
-      encode(&map, data_type(m.dtype), 2, m.data, extents, &pitch, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, m.data, extents, &pitch, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("xops: the driver refused a TMA descriptor with error " +
                              std::to_string(status));

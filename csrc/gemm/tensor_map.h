@@ -17,14 +17,8 @@ inline bool row_major(const Matrix& m) {
 // Whether the GEMM can read the matrix where it lies, in one orientation or the other.
 inline bool addressable(const Matrix& m) { return row_major(m) || row_major(m.t()); }
 
-// Whether the GEMM can write the matrix where it lies. TMA writes whole 16-byte groups, so a row's
-// last one must be the matrix's own, or padding.
-inline bool storable(const Matrix& m) {
-  return row_major(m) && m.row_stride * size_of(m.dtype) % 16 == 0;
-}
-
-// Describes a row-major matrix that is moved in boxes of the given size. A box's rows are 64 or 128
-// bytes long, and are swizzled in shared memory over that length.
-CUtensorMap make_tensor_map(const Matrix& m, int box_rows, int box_cols);
+// Describes a row-major 16-bit matrix that is loaded in boxes of `box_rows` by 64. A box's rows are
+// 128 bytes long, and are swizzled in shared memory over that length.
+CUtensorMap make_tensor_map(const Matrix& m, int box_rows);
 
 }  // namespace xops::gemm

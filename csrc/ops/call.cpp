@@ -58,10 +58,6 @@ Call::Call(const Tensor& first)
 Tensor Call::empty(const Sizes& sizes, DType dtype) const {
   Sizes strides(sizes.size(), 1);
   for (int d = std::ssize(sizes) - 2; d >= 0; --d) strides[d] = strides[d + 1] * sizes[d + 1];
-  return empty(sizes, strides, dtype);
-}
-
-Tensor Call::empty(const Sizes& sizes, const Sizes& strides, DType dtype) const {
   AtenTensorHandle handle;
   if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), shim_dtype(dtype),
                                aoti_torch_device_type_cuda(), stream_.device.index,
@@ -71,10 +67,21 @@ Tensor Call::empty(const Sizes& sizes, const Sizes& strides, DType dtype) const 
   // The stable ABI drops the exception. Its opening words are what batch-size finders look for,
   // and what xops._ops.errors turns back into torch.OutOfMemoryError.
   check_cuda(cudaGetLastError(), "allocating memory");
-  const int64_t bytes = sizes[0] * strides[0] * size_of(dtype);
+  const int64_t bytes = (sizes.empty() ? 1 : sizes[0] * strides[0]) * size_of(dtype);
   throw std::runtime_error("CUDA out of memory. xops tried to allocate " +
                            std::to_string(ceil_div(bytes, 1 << 20)) + " MiB on GPU " +
                            std::to_string(stream_.device.index) + ".");
+}
+
+Tensor Call::empty_padded(const Sizes& sizes, DType dtype) const {
+  Sizes wide = sizes;
+  wide.back() = padded(sizes.back());
+  const Tensor whole = empty(wide, dtype);
+  if (wide == sizes) return whole;
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(whole.get(), sizes.size(), sizes.data(),
+                                                        whole.strides().data(), 0, &handle));
+  return Tensor(handle);
 }
 
 Matrix Call::scratch(int64_t rows, int64_t cols, DType dtype) {

@@ -42,7 +42,8 @@ class Call {
   bool hopper() const { return hopper_; }
 
   Tensor empty(const Sizes& sizes, DType dtype) const;
-  Tensor empty(const Sizes& sizes, const Sizes& strides, DType dtype) const;
+  // Every row has room for padded() elements, the last one too.
+  Tensor empty_padded(const Sizes& sizes, DType dtype) const;
 
   // A padded matrix that lives until release() or the end of the call.
   Matrix scratch(int64_t rows, int64_t cols, DType dtype);

@@ -84,7 +84,7 @@ struct Chunk {
 // them.
 Pair through_activation(Call& call, Steps& steps, Chunk& c, Gradients& grads, bool packed,
                         Activation activation) {
-  const Matrix gate = steps.by_rows(c.forward.gate), up = steps.by_rows(c.forward.up);
+  const Matrix gate = c.forward.gate, up = c.forward.up;
   const auto another = [&] { return call.scratch(gate.rows, gate.cols, gate.dtype); };
   const Pair result = c.overwrite ? Pair{gate, up} : Pair{another(), another()};
   Matrix rebuilt;
@@ -102,31 +102,47 @@ void through_projections(Call& call, Steps& steps, const Chunk& c, const Pair& d
   const Matrix db3 = grads.target(kB3, c.index);
   if (db3 && !grads.wants(kW3)) steps.sum_columns(c.dy, db3);
 
-  std::vector<gemm::LinearArgs> products;
-  products.reserve(gemm::kMaxProblems);
-  if (grads.wants(kW3)) {
-    products.push_back({{{c.dy.t(), f.hidden.t()}}, grads.target(kW3, c.index), {}, db3, add});
-  }
-  if (grads.wants(kX)) {
-    const Matrix dx = grads.target(kX, c.index).slice_rows(c.first_token, c.dy.rows);
-    products.push_back({{{d.gate, f.w1.t()}, {d.up, f.w2.t()}}, dx});
-  }
-  const size_t early = products.size();
-  const bool wanted[] = {grads.wants(kW1), grads.wants(packed ? kW1 : kW2)};
-  if (wanted[0]) products.push_back({.terms = {{d.gate.t(), f.x.t()}}, .accumulate = add});
-  if (wanted[1]) products.push_back({.terms = {{d.up.t(), f.x.t()}}, .accumulate = add});
+  struct {
+    gemm::LinearArgs args[gemm::kMaxProblems];
+    Input inputs[gemm::kMaxProblems];
+    size_t count = 0;
+  } products;
+  const auto want = [&](Input input, const gemm::LinearArgs& args) {
+    if (!grads.wants(packed && input == kW2 ? kW1 : input)) return;
+    products.args[products.count] = args;
+    products.inputs[products.count++] = input;
+  };
+  want(kW3, {.terms = {{c.dy.t(), f.hidden.t()}}, .a_sum = db3, .accumulate = add});
+  want(kW1, {.terms = {{d.gate.t(), f.x.t()}}, .accumulate = add});
+  want(kW2, {.terms = {{d.up.t(), f.x.t()}}, .accumulate = add});
+  want(kX, {.terms = {{d.gate, f.w1.t()}, {d.up, f.w2.t()}}});
 
-  // Where two launches take no longer than one, dw1 and dw2 get the hidden values' memory.
-  std::span<gemm::LinearArgs> rest = products;
-  if (f.hidden && early < products.size() && steps.can_separate(products, early)) {
-    steps.linear(rest.first(early));
-    rest = rest.subspan(early);
+  const auto target = [&](Input input) {
+    if (input == kX) return grads.target(kX, c.index).slice_rows(c.first_token, c.dy.rows);
+    if (input == kW3 || !packed) return grads.target(input, c.index);
+    const Pair halves = weight_pair(grads.target(kW1, c.index), {}, packed);
+    return input == kW1 ? halves.gate : halves.up;
+  };
+  // dw3 comes first, so the results of any later launch can have the hidden values' memory.
+  for (size_t first = 0, size; first < products.count; first += size) {
+    size = steps.next_batch({products.args + first, products.count - first});
+    for (size_t p = first; p < first + size; ++p) products.args[p].out = target(products.inputs[p]);
+    steps.linear({products.args + first, size});
     call.release(f.hidden);
   }
-  const Pair dw = weight_pair(grads.target(kW1, c.index), grads.target(kW2, c.index), packed);
-  if (wanted[0]) products[early].out = dw.gate;
-  if (wanted[1]) products.back().out = dw.up;
-  steps.linear(rest);
+}
+
+// The kernels take these rows in whole 16-byte chunks. The forward leaves room for that, but a
+// saved-tensor hook may have moved the values since.
+Matrix padded_plane(Steps& steps, const Tensor& saved, int index, DType dtype) {
+  const Matrix m = plane(saved, index, dtype);
+  int64_t bytes;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(saved.get(), &bytes));
+  const int64_t pitch = padded(m.cols);
+  const bool as_made =
+      std::ranges::equal(saved.strides(), std::array<int64_t, 3>{2 * pitch, pitch, 1}) &&
+      (saved.storage_offset() + m.rows * 2 * pitch) * size_of(dtype) <= bytes;
+  return m.rows_aligned(16) && (as_made || m.cols % 8 == 0) ? m : steps.aligned_copy(m);
 }
 
 // A running fp32 total of the weight gradients takes as much memory as 2D tokens' activations.
@@ -177,8 +193,8 @@ Tensors backward(Tensor dy, OptionalTensor saved, OptionalTensor x, OptionalTens
       if (wanted & ~bit(kB3)) c.dy = steps.operand(c.dy);
       f.x = steps.operand(all_x.slice_rows(first, count));
       if (below_hidden) {
-        f.gate = recompute ? call.scratch(count, h, dtype) : plane(*saved, 0, dtype);
-        f.up = recompute ? call.scratch(count, h, dtype) : plane(*saved, 1, dtype);
+        f.gate = recompute ? call.scratch(count, h, dtype) : padded_plane(steps, *saved, 0, dtype);
+        f.up = recompute ? call.scratch(count, h, dtype) : padded_plane(steps, *saved, 1, dtype);
       }
       if (recompute) {
         f.hidden = call.scratch(count, h, dtype);

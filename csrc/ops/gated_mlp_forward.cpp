@@ -20,9 +20,7 @@ Tensors forward(Tensor x, Tensor w1, OptionalTensor w2, Tensor w3, OptionalTenso
   const DType dtype = call.dtype();
   const int64_t t = x.numel() / d;
   Tensors results{call.empty(with_width(x, o), dtype)};
-  if (planes > 0) {
-    results.push_back(call.empty({t, planes, h}, {planes * padded(h), padded(h), 1}, dtype));
-  }
+  if (planes > 0) results.push_back(call.empty_padded({t, planes, h}, dtype));
   with_steps(call, [&](Steps& steps) {
     const Matrix input = call.view(x), output = call.view(results[0]), bias = call.view(b3);
     const Matrix down = steps.operand(call.view(w3));

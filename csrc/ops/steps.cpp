@@ -18,12 +18,9 @@ Matrix Steps::operand(const Matrix& matrix) {
   return transposed ? aligned_copy(matrix.t()).t() : aligned_copy(matrix);
 }
 
-Matrix Steps::by_rows(const Matrix& matrix) {
-  return gemm::row_major(matrix) ? matrix : aligned_copy(matrix);
-}
-
 std::pair<Matrix, Matrix> Steps::operands(const Matrix& first, const Matrix& second) {
   if (!first || (gemm::row_major(first.t()) && gemm::row_major(second.t()))) return {first, second};
+  const auto by_rows = [&](const Matrix& m) { return gemm::row_major(m) ? m : aligned_copy(m); };
   return {by_rows(first), by_rows(second)};
 }
 

@@ -10,17 +10,16 @@
 
 namespace xops {
 
-// The arguments are those of gemm.h, except that a linear step's results may have any strides and
-// are never split. Operands come from operand() or Call::scratch().
+// The arguments are those of gemm.h, except that a linear step's results are never split.
+// Operands come from operand() or Call::scratch().
 class Steps {
  public:
   explicit Steps(Call& call) : call_(call) {}
   virtual ~Steps() = default;
 
+  Matrix aligned_copy(const Matrix& matrix);
   // The matrix itself if the GEMMs can read it where it lies, and else an aligned copy.
   Matrix operand(const Matrix& matrix);
-  // The same, for a matrix that has to be row-major.
-  Matrix by_rows(const Matrix& matrix);
   // The same for two matrices that have to be laid out alike.
   std::pair<Matrix, Matrix> operands(const Matrix& first, const Matrix& second);
 
@@ -28,8 +27,8 @@ class Steps {
   // Here args.column_sums are the finished bias gradients, one row each.
   virtual void gate_up_grad(const gemm::GateUpGradArgs& args, Activation activation) = 0;
   virtual void linear(std::span<const gemm::LinearArgs> problems) = 0;
-  // Whether running the first `count` problems apart from the rest takes no longer.
-  virtual bool can_separate(std::span<const gemm::LinearArgs> problems, size_t count) const = 0;
+  // How many of these problems, from the first on, linear() should be given next.
+  virtual size_t next_batch(std::span<const gemm::LinearArgs> problems) const = 0;
   // Completes whatever the steps so far have put off.
   virtual void finish() {}
 
@@ -47,8 +46,6 @@ class Steps {
   }
 
  protected:
-  Matrix aligned_copy(const Matrix& matrix);
-
   Call& call_;
 };
 
@@ -59,17 +56,13 @@ class HopperSteps final : public Steps {
   void gate_up(const gemm::GateUpArgs& args, Activation activation) override;
   void gate_up_grad(const gemm::GateUpGradArgs& args, Activation activation) override;
   void linear(std::span<const gemm::LinearArgs> problems) override;
-  bool can_separate(std::span<const gemm::LinearArgs> problems, size_t count) const override;
+  size_t next_batch(std::span<const gemm::LinearArgs> problems) const override;
   void finish() override;
 
  private:
-  template <class Args>
-  gemm::Plan plan(std::span<const Args> problems) const;
-  Matrix partial_sums(int64_t count, int64_t rows_each, const Matrix& total,
-                      bool accumulate = false);
+  Matrix partial_sums(int64_t count, const Matrix& total, bool accumulate = false);
 
   std::vector<rowwise::Sum> sums_;
-  std::vector<rowwise::Copy> copies_;
 };
 
 // cuBLAS and the row kernels.
@@ -79,7 +72,7 @@ class PortableSteps final : public Steps {
   void gate_up(const gemm::GateUpArgs& args, Activation activation) override;
   void gate_up_grad(const gemm::GateUpGradArgs& args, Activation activation) override;
   void linear(std::span<const gemm::LinearArgs> problems) override;
-  bool can_separate(std::span<const gemm::LinearArgs>, size_t) const override { return true; }
+  size_t next_batch(std::span<const gemm::LinearArgs>) const override { return 1; }
 
  private:
   void product(const gemm::LinearArgs& args);

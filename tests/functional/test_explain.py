@@ -39,7 +39,7 @@ def test_tier_of_each_gpu(capability, dtype, tier):
 def test_the_plan_covers_every_product():
     launches = plan_launches(4728, 1536, 4096, 1536, sm_count=132)
     assert ", ".join(launch.computes for launch in launches) == (
-        "gate, up, hidden, y, dgate, dup, dw3, dx, dw1, dw2"
+        "gate, up, hidden, y, dgate, dup, dw3, dw1, dw2, dx"
     )
     assert all(f"{launch.blocks} blocks" in str(launch) for launch in launches)
 

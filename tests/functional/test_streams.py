@@ -56,14 +56,17 @@ def test_each_call_sees_what_the_one_before_wrote(t):
     x, w1, w2, w3 = list(mlp_inputs("cuda", t=t, d=256, h=256, trained=()).values())[:4]
 
     def chain(between):
-        y, w = x, w1
-        for _ in range(6):
-            w = xops.swiglu(w2 * 16, w1, w, w3) / 4
+        def mlp(*args):
             between()
-            w = xops.swiglu(w, w1, w2, w3, w1[0] * 16, w2[0] * 16)
-            between()
-            y = xops.swiglu(xops.swiglu(x, w, w, w), w1, w2, w3) + y
-        return y
+            return xops.swiglu(*args)
+
+        outputs = []
+        for scale in range(1, 7):
+            w = mlp(w2 * scale, w1, w2, w3)
+            outputs.append(mlp(mlp(x, w, w1, w), w1, w2, w3, w[0], w[1]))
+            w = mlp(w3 * scale, w1, w2, w3)
+            outputs.append(mlp(x, w1, w2, w, None, None, w[0]))
+        return torch.stack(outputs)
 
     expected = chain(torch.cuda.synchronize)
     assert expected.isfinite().all()

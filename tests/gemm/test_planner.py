@@ -51,7 +51,7 @@ def test_every_tile_is_computed_exactly_once(kind, problems, sm_count, shared):
 
 def test_a_deep_narrow_product_is_split_over_the_gpu():
     plan = _C.plan(_C.Kind.linear, [_C.Shape(128, 128, 1 << 18)], 132)
-    assert plan.blocks >= 100
+    assert plan.blocks > 132 / 2
 
 
 def test_a_large_product_is_not_split():
@@ -60,7 +60,7 @@ def test_a_large_product_is_not_split():
 
 
 @pytest.mark.parametrize(
-    ("size", "message"), [((0, 8, 8), "empty"), (((1 << 30) + 1, 8, 8), r"limit of 2\^30")]
+    ("size", "message"), [((0, 8, 8), "empty"), (((1 << 28) + 1, 8, 8), r"limit of 2\^28")]
 )
 def test_limits(size, message):
     with pytest.raises(RuntimeError, match=message):

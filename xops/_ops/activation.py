@@ -1,19 +1,33 @@
 """The gate's activations in plain PyTorch, under the numbers that the ops take."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-SILU = 0  # as in csrc/common/activation.h
+SILU, GELU, GELU_TANH = range(3)  # as in csrc/common/activation.h
+_APPROXIMATE = {GELU: "none", GELU_TANH: "tanh"}
+
+
+def gelu_activation(approximate: str) -> int:
+    if approximate == "none":
+        return GELU
+    if approximate == "tanh":
+        return GELU_TANH
+    raise ValueError(f'approximate is {approximate!r}, expected "none" or "tanh"')
 
 
 def activate(gate: Tensor, activation: int) -> Tensor:
-    return F.silu(gate)
+    if activation == SILU:
+        return F.silu(gate)
+    return F.gelu(gate, approximate=_APPROXIMATE[activation])
 
 
-def _through_activation(grad: Tensor, gate: Tensor, activation: int) -> Tensor:
-    result: Tensor = torch.ops.aten.silu_backward(grad, gate)
-    return result
+def _through_activation(grad: Tensor, gate: Tensor, activation: int) -> Any:
+    if activation == SILU:
+        return torch.ops.aten.silu_backward(grad, gate)
+    return torch.ops.aten.gelu_backward(grad, gate, approximate=_APPROXIMATE[activation])
 
 
 def _widen(tensor: Tensor) -> Tensor:

@@ -73,18 +73,22 @@ def plan_launches(
     t: int, d: int, h: int, o: int, sm_count: int, transposed: bool = False
 ) -> tuple[Launch, ...]:
     """The GEMM launches of a training step. Needs the extension, but no GPU."""
-    from xops._C import Kind, Shape, Shared, can_separate, plan, tiles
+    from xops._C import Kind, Shape, Shared, next_launch_size, plan, tiles
 
-    early = {"dw3": Shape(o, h, t), "dx": Shape(t, d, h, terms=2)}
-    late = {"dw1": Shape(h, d, t), "dw2": Shape(h, d, t)}
-    groups = (early | late, early, late)
-    apart = can_separate(*(plan(Kind.linear, list(g.values()), sm_count) for g in groups))
     steps = [
         (Kind.gate_up, {"gate, up, hidden": Shape(t, h, d, transposed_b=transposed)}),
         (Kind.linear, {"y": Shape(t, o, h)}),
         (Kind.gate_up_grad, {"dgate, dup": Shape(t, h, o)}),
-        *((Kind.linear, group) for group in (groups[1:] if apart else groups[:1])),
     ]
+    left = {
+        "dw3": Shape(o, h, t),
+        "dw1": Shape(h, d, t),
+        "dw2": Shape(h, d, t),
+        "dx": Shape(t, d, h, terms=2),
+    }
+    while left:
+        names = list(left)[: next_launch_size(list(left.values()), sm_count)]
+        steps.append((Kind.linear, {name: left.pop(name) for name in names}))
     launches = []
     for kind, products in steps:
         chosen = plan(kind, list(products.values()), sm_count)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xops._ops import gated_mlp as ops
-from xops._ops.activation import SILU, activate
+from xops._ops.activation import SILU, activate, gelu_activation
 from xops._ops.gated_mlp import B3, BELOW_HIDDEN, BITS, W1, W2, W3, Maybe, X
 from xops.functional.autocast import autocast_inputs
 from xops.functional.entry import differentiable, refuse_double_backward
@@ -110,9 +110,25 @@ def swiglu(
     Returns:
         [..., O], in x's dtype or that of the active autocast.
     """
-    if w2 is None:
-        raise TypeError("w2 must be a tensor, but got None; packed weights go to swiglu_packed")
-    y: Tensor = _gated_mlp(x, w1, w2, w3, b1, b2, b3, SILU, recompute)
+    y: Tensor = _gated_mlp(x, w1, _not_packed(w2), w3, b1, b2, b3, SILU, recompute)
+    return y
+
+
+def geglu(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    w3: Tensor,
+    b1: Tensor | None = None,
+    b2: Tensor | None = None,
+    b3: Tensor | None = None,
+    *,
+    approximate: str = "none",
+    recompute: bool = False,
+) -> Tensor:
+    """`swiglu` with F.gelu(gate, approximate=approximate) as the activation."""
+    activation = gelu_activation(approximate)
+    y: Tensor = _gated_mlp(x, w1, _not_packed(w2), w3, b1, b2, b3, activation, recompute)
     return y
 
 
@@ -132,6 +148,13 @@ def swiglu_packed(
     w12, b12 = _flatten_pair(w12, 3), _flatten_pair(b12, 2)
     y: Tensor = _gated_mlp(x, w12, None, w3, b12, None, b3, SILU, recompute)
     return y
+
+
+def _not_packed(w2: Maybe) -> Tensor:
+    """To the ops, a w2 of None would mean that w1 is packed."""
+    if w2 is None:
+        raise TypeError("w2 must be a tensor, but got None; packed weights go to swiglu_packed")
+    return w2
 
 
 def _flatten_pair(value: Any, dims: int) -> Any:

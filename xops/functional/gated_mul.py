@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from xops._ops import gated_mul as ops
-from xops._ops.activation import SILU, activate
+from xops._ops.activation import SILU, activate, gelu_activation
 from xops.functional.autocast import autocast_dtype
 from xops.functional.entry import differentiable, refuse_double_backward
 
@@ -55,3 +55,8 @@ def silu_mul(gate: Tensor, up: Tensor | None = None) -> Tensor:
     With `up` None, gate is [..., 2H] with the gate half first, and the result is [..., H].
     """
     return _gated_mul(gate, up, SILU)
+
+
+def gelu_mul(gate: Tensor, up: Tensor | None = None, *, approximate: str = "none") -> Tensor:
+    """`silu_mul` with F.gelu(gate, approximate=approximate) as the activation."""
+    return _gated_mul(gate, up, gelu_activation(approximate))

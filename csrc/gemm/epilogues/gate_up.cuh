@@ -14,7 +14,7 @@ template <class T, class Act, class Config>
 class Epilogue<GateUpArgs, T, Act, Config> {
   static constexpr int kCols = Config::kN / 2;
   static constexpr int kStep = kCols % 64 == 0 ? 64 : 32;  // columns in one store
-  using Out = Outbox<2 * kStep, kStep == 64 ? 2 : 3>;
+  using Out = Slot<2 * kStep>;
 
  public:
   static constexpr int kProblems = 1;
@@ -23,23 +23,20 @@ class Epilogue<GateUpArgs, T, Act, Config> {
 
   struct Params {
     Operands<Config, 1, 2> operands;
-    CUtensorMap gate, up, hidden;
+    Plane gate, up, hidden;
     Matrix b1, b2;
-    bool stores_gate_up;
 
-    void set(const GateUpArgs& args, const Grid&) {
-      operands.set_term(0, args.x, {args.w1, args.w2});
-      hidden = Out::Box::describe(args.hidden);
+    void set(const GateUpArgs& args, const Grid& grid) {
+      operands.set(0, args.x, {args.w1, args.w2}, grid);
+      gate = Plane::of_padded(args.gate);
+      up = Plane::of_padded(args.up);
+      hidden = Plane::of_padded(args.hidden);
       b1 = args.b1;
       b2 = args.b2;
-      stores_gate_up = bool(args.gate);
-      if (!stores_gate_up) return;
-      gate = Out::Box::describe(args.gate);
-      up = Out::Box::describe(args.up);
     }
   };
 
-  __device__ explicit Epilogue(const WarpContext& context) : out_(context.staging) {}
+  __device__ explicit Epilogue(char* staging) : staging_(staging) {}
 
   __device__ __forceinline__ void begin(const Params& p, const WarpTile& tile) {
     if (p.b1) b1_.fetch(p.b1, tile.col);
@@ -50,31 +47,33 @@ class Epilogue<GateUpArgs, T, Act, Config> {
                                          Accumulator<Config>& acc) {
     if (p.b1) b1_.template add_to<0>(acc.values);
     if (p.b2) b2_.template add_to<kCols>(acc.values);
+    const Out slot(staging_);
 #pragma unroll
     for (int i = 0; i < Config::kBlocksM * kCols; i += kStep) {
-      const int row = tile.row + i / kCols * 64, col = tile.col + i % kCols;
+      const WarpTile part = tile.moved(i / kCols, i % kCols);
       const float* gate = &acc.values[i / kCols][i % kCols / 2];
       const float* up = gate + kCols / 2;
-      if (p.stores_gate_up) {
-        store(p.gate, row, col, gate);
-        store(p.up, row, col, up);
-      }
       float hidden[kStep / 2];
 #pragma unroll
       for (int j = 0; j < kStep / 2; ++j) hidden[j] = gated<T, Act>(gate[j], up[j]);
-      store(p.hidden, row, col, hidden);
+      const auto hidden_lines = turn(slot, hidden);
+      if (p.gate) {
+        const auto gate_lines = turn(slot, gate), up_lines = turn(slot, up);
+        slot.put(p.gate, part, gate_lines);
+        slot.put(p.up, part, up_lines);
+      }
+      slot.put(p.hidden, part, hidden_lines);
     }
   }
 
  private:
-  __device__ __forceinline__ void store(const CUtensorMap& map, int row, int col,
-                                        const float* values) {
+  static __device__ __forceinline__ typename Out::Lines turn(const Out& slot, const float* values) {
     Fragment<kStep> fragment;
     pack_fragment<T>(values, fragment);
-    out_.store(map, row, col, fragment);
+    return slot.turn(fragment);
   }
 
-  Out out_;
+  char* const staging_;
   Bias<T, kCols> b1_, b2_;
 };
 

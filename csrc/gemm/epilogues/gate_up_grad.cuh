@@ -1,5 +1,5 @@
-// The gated backward. The accumulator is the gradient of the hidden values; gate and up come in by
-// TMA, one step ahead of their use, and their gradients and the hidden values go out.
+// The gated backward. The accumulator is the gradient of the hidden values; gate and up come in two
+// steps ahead of their use, and their gradients and the hidden values go out.
 #pragma once
 
 #include "common/activation.cuh"
@@ -9,138 +9,164 @@
 
 namespace xops::gemm {
 
-// Sums the columns of a warp's 16 x 64 values, given each thread's sums over its two rows. Each
-// exchange halves what a lane is responsible for; lane l ends with columns 2l and 2l + 1.
-template <int Half = 8>
-__device__ __forceinline__ float2 sum_over_lanes(float (&sums)[16]) {
-  const bool upper = lane_index() & 2 * Half;
+// Sums the columns of a warp's 16 x 64 values, over the rows that the tile owns in `plane`. Lane l
+// gets columns 8(l % 8) + 2(l / 8) and the next.
+template <class T>
+__device__ __forceinline__ float2 sum_columns(const Slot<128>& slot, const Slot<128>::Lines& lines,
+                                              const Plane& plane, const WarpTile& tile) {
+  float sums[8] = {};
+  slot.for_each_own_chunk<2>(plane, tile, [&](int row, const char*) {
+    const uint4& chunk = lines.chunks[row];
+    const uint32_t pairs[] = {chunk.x, chunk.y, chunk.z, chunk.w};
 #pragma unroll
-  for (int i = 0; i < Half; ++i) {
-    const float low = sums[i], high = sums[i + Half];
-    sums[i] = (upper ? high : low) + __shfl_xor_sync(~0u, upper ? low : high, 2 * Half);
-  }
-  if constexpr (Half == 2)
-    return {sums[0], sums[1]};
-  else
-    return sum_over_lanes<Half / 2>(sums);
+    for (int i = 0; i < 4; ++i) {
+      const float2 pair = unpack<T>(pairs[i]);
+      sums[2 * i] += pair.x;
+      sums[2 * i + 1] += pair.y;
+    }
+  });
+  // Four lanes hold the same columns. Each exchange halves what one of them is responsible for.
+  const auto exchange = [&](int count, int distance) {
+    const bool upper = lane_index() & distance;
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      const float low = sums[i], high = sums[i + count];
+      sums[i] = (upper ? high : low) + __shfl_xor_sync(~0u, upper ? low : high, distance);
+    }
+  };
+  exchange(4, 16);
+  exchange(2, 8);
+  return {sums[0], sums[1]};
 }
 
 template <class T, class Act, class Config>
 class Epilogue<GateUpGradArgs, T, Act, Config> {
-  using Out = Outbox<128, 2>;
-  using Box = Out::Box;
+  using Box = Slot<128>;
   static constexpr int kGroups = Config::kN / 64;
   static constexpr int kSteps = kGroups * Config::kBlocksM;  // of 16 x 64 each
 
  public:
   static constexpr int kProblems = 1;
-  static constexpr int kStagingBytes = 2 * Box::kBytes + Out::kBytes;
+  static constexpr int kStagingBytes = 4 * Box::kBytes;  // gate and up, for two steps
   static constexpr bool kCanSumA = false;
 
   struct Params {
     Operands<Config, 1, 1> operands;
-    CUtensorMap gate, up, dgate, dup, hidden;
+    Plane gate, up, dgate, dup, hidden;
     Matrix column_sums[2];
-    bool stores_hidden;
+    bool sums_columns;
 
-    void set(const GateUpGradArgs& args, const Grid&) {
-      operands.set_term(0, args.dy, {args.w3.t()});
-      gate = Box::describe(args.gate);
-      up = Box::describe(args.up);
-      dgate = Box::describe(args.dgate);
-      dup = Box::describe(args.dup);
-      stores_hidden = bool(args.hidden);
-      if (stores_hidden) hidden = Box::describe(args.hidden);
+    void set(const GateUpGradArgs& args, const Grid& grid) {
+      sums_columns = args.column_sums[0] || args.column_sums[1];
+      operands.set(0, args.dy, {args.w3.t()}, grid);
+      gate = Plane::of_padded(args.gate);
+      up = Plane::of_padded(args.up);
+      dgate = Plane::of_padded(args.dgate);
+      dup = Plane::of_padded(args.dup);
+      hidden = Plane::of_padded(args.hidden);
       for (int i = 0; i < 2; ++i) column_sums[i] = args.column_sums[i];
     }
   };
 
-  __device__ explicit Epilogue(const WarpContext& context)
-      : context_(context), out_(context.staging + 2 * Box::kBytes) {}
+  __device__ explicit Epilogue(char* staging) : staging_(staging) {}
 
   __device__ __forceinline__ void begin(const Params& p, const WarpTile& tile) {
-    request(p, tile, 0);
+    const Box slots(staging_);
+    request(p, tile, slots, 0);
+    request(p, tile, slots, 1);
   }
 
   __device__ __forceinline__ void finish(const Params& p, const WarpTile& tile,
                                          Accumulator<Config>& acc) {
-    const bool summing = p.column_sums[0] || p.column_sums[1];
-    float2 totals[2][kGroups] = {};
+    const Box slots(staging_);
+    float2 totals[kGroups][2] = {};
+    // Unrolled, this loop would push the K loop out of the instruction cache. Registers cannot be
+    // indexed, so the second block takes the place of the first.
+    static_assert(Config::kBlocksM <= 2);
+#pragma unroll 1
+    for (int m = 0; m < Config::kBlocksM; ++m) {
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      Fragment<64> gate, up, hidden;
-      context_.staged.wait(phase_);
-      phase_ ^= 1;
-      inbox(0).read(gate);
-      inbox(1).read(up);
-      if (step + 1 < kSteps) request(p, tile, step + 1);
-
-      // The gradients replace gate and up in their registers.
-      const float* dhidden = &acc.values[step / kGroups][step % kGroups * 32];
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        const float2 g = unpack<T>(gate[i]), u = unpack<T>(up[i]);
-        const GatedGrad x = gated_grad<T, Act>(dhidden[2 * i], g.x, u.x);
-        const GatedGrad y = gated_grad<T, Act>(dhidden[2 * i + 1], g.y, u.y);
-        gate[i] = pack<T>(x.dgate, y.dgate);
-        up[i] = pack<T>(x.dup, y.dup);
-        hidden[i] = pack<T>(x.hidden, y.hidden);
+      for (int g = 0; g < kGroups; ++g) {
+        run_step(p, tile, slots, m * kGroups + g, &acc.values[0][32 * g], totals[g]);
       }
-      const int row = row_of(tile, step), col = col_of(tile, step);
-      if (p.stores_hidden) out_.store(p.hidden, row, col, hidden);
-      out_.store(p.dgate, row, col, gate);
-      if (summing) add_columns(gate, totals[0][step % kGroups]);
-      out_.store(p.dup, row, col, up);
-      if (summing) add_columns(up, totals[1][step % kGroups]);
+#pragma unroll
+      for (int i = 0; i < Config::kN / 2; ++i)
+        acc.values[0][i] = acc.values[Config::kBlocksM - 1][i];
     }
-    if (summing) store_column_sums(p, tile, totals);
+    if (p.sums_columns) store_column_sums(p, tile, totals);
   }
 
  private:
-  static __device__ int row_of(const WarpTile& tile, int step) {
-    return tile.row + step / kGroups * 64;
-  }
-  static __device__ int col_of(const WarpTile& tile, int step) {
-    return tile.col + step % kGroups * 64;
+  static __device__ __forceinline__ WarpTile part_of(const WarpTile& tile, unsigned step) {
+    return tile.moved(step / kGroups, step % kGroups * 64);
   }
 
-  __device__ __forceinline__ Box inbox(int i) const { return {context_.staging + i * Box::kBytes}; }
-
-  __device__ __forceinline__ void request(const Params& p, const WarpTile& tile, int step) {
-    cute::tma_store_fence();  // every lane's reads of the inbox come before TMA's writes
+  // A step's inputs arrive in two of the slots, where their gradients take their place.
+  static __device__ __forceinline__ void run_step(const Params& p, const WarpTile& tile,
+                                                  const Box& slots, unsigned step,
+                                                  const float* dhidden, float2 (&totals)[2]) {
+    asm volatile("cp.async.wait_group 1;" ::: "memory");
     __syncwarp();
-    if (!cute::elect_one_sync()) return;
-    constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
-    const int row = row_of(tile, step), col = col_of(tile, step);
-    context_.staged.arrive_and_expect_tx(2 * Box::kBytes);
-    cute::SM90_TMA_LOAD_2D::copy(&p.gate, raw(context_.staged), kHint, inbox(0).data, col, row);
-    cute::SM90_TMA_LOAD_2D::copy(&p.up, raw(context_.staged), kHint, inbox(1).data, col, row);
-  }
-
-  static __device__ __forceinline__ void add_columns(const Fragment<64>& values, float2& total) {
-    float sums[16];
+    const Box gate = slots + step % 2 * 2, up = gate + 1;
+    Fragment<64> hidden;
+    Fragment<16> gates[2], ups[2];
+    gate.read(0, gates[0]);
+    up.read(0, ups[0]);
 #pragma unroll
-    for (int g = 0; g < 8; ++g) {
-      const float2 top = unpack<T>(values[2 * g]), bottom = unpack<T>(values[2 * g + 1]);
-      sums[2 * g] = top.x + bottom.x;
-      sums[2 * g + 1] = top.y + bottom.y;
+    for (int j = 0; j < 4; ++j) {
+      if (j < 3) {
+        gate.read(j + 1, gates[(j + 1) % 2]);
+        up.read(j + 1, ups[(j + 1) % 2]);
+      }
+      Fragment<16> dgate, dup;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float2 g = unpack<T>(gates[j % 2][i]), u = unpack<T>(ups[j % 2][i]);
+        const GatedGrad x = gated_grad<T, Act>(dhidden[8 * j + 2 * i], g.x, u.x);
+        const GatedGrad y = gated_grad<T, Act>(dhidden[8 * j + 2 * i + 1], g.y, u.y);
+        dgate[i] = pack<T>(x.dgate, y.dgate);
+        dup[i] = pack<T>(x.dup, y.dup);
+        hidden[4 * j + i] = pack<T>(x.hidden, y.hidden);
+      }
+      gate.write(j, dgate);
+      up.write(j, dup);
     }
-    const float2 sum = sum_over_lanes(sums);
-    total = {total.x + sum.x, total.y + sum.y};
+    const WarpTile part = part_of(tile, step);
+    const Box::Lines lines[] = {gate.lines(), up.lines(), gate.turn(hidden)};
+    slots.put(p.dgate, part, lines[0]);
+    slots.put(p.dup, part, lines[1]);
+    slots.put(p.hidden, part, lines[2]);
+    request(p, tile, slots, step + 2);
+    if (!p.sums_columns) return;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float2 sums = sum_columns<T>(slots, lines[i], p.dgate, part);
+      totals[i] = {totals[i].x + sums.x, totals[i].y + sums.y};
+    }
   }
 
-  // The four warps meet in their inboxes, which are idle until the next tile begins.
+  // Always one group of copies, so that a step can wait for all groups but the last.
+  static __device__ __forceinline__ void request(const Params& p, const WarpTile& tile,
+                                                 const Box& slots, int step) {
+    if (step < kSteps) {
+      __syncwarp();
+      (slots + step % 2 * 2).request(p.gate, part_of(tile, step));
+      (slots + (step % 2 * 2 + 1)).request(p.up, part_of(tile, step));
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+
+  // The four warps meet in their slots, which are idle until the next tile begins.
   __device__ __forceinline__ void store_column_sums(const Params& p, const WarpTile& tile,
-                                                    const float2 (&totals)[2][kGroups]) {
+                                                    const float2 (&totals)[kGroups][2]) {
     __syncwarp();
+    float2* own = reinterpret_cast<float2*>(staging_) + lane_index() % 8 * 4 + lane_index() / 8;
 #pragma unroll
-    for (int i = 0; i < 2 * kGroups; ++i) {
-      reinterpret_cast<float2*>(context_.staging)[32 * i + lane_index()] =
-          totals[i / kGroups][i % kGroups];
-    }
+    for (int i = 0; i < 2 * kGroups; ++i) own[32 * i] = totals[i % kGroups][i / kGroups];
     sync_warpgroup();
-    const char* first_warp = context_.staging - context_.warp % 4 * kStagingBytes;
-    const int row = tile.row / Config::kWarpgroupRows;
+    const char* first_warp = staging_ - threadIdx.x / 32 % 4 * kStagingBytes;
+    const int row =
+        tile.first_row / Config::kWarpgroupRows + (Config::kPingpong ? 0 : threadIdx.x / 128 - 1);
     for (int i = threadIdx.x % 128; i < 2 * Config::kN; i += 128) {
       float sum = 0;
 #pragma unroll
@@ -148,18 +174,17 @@ class Epilogue<GateUpGradArgs, T, Act, Config> {
         sum += reinterpret_cast<const float*>(first_warp + w * kStagingBytes)[i];
       const Matrix& sums = p.column_sums[i / Config::kN];
       const int col = tile.col + i % Config::kN;
-      if (row < sums.rows && col < sums.cols) *sums.at<float>(row, col) = sum;
+      if (row < sums.rows && col >= tile.first_col && col < sums.cols)
+        *sums.at<float>(row, col) = sum;
     }
     sync_warpgroup();
   }
 
-  __device__ __forceinline__ void sync_warpgroup() const {
-    cutlass::arch::NamedBarrier::sync(128, context_.warp / 4);
+  static __device__ __forceinline__ void sync_warpgroup() {
+    cutlass::arch::NamedBarrier::sync(128, threadIdx.x / 128);
   }
 
-  const WarpContext context_;
-  Out out_;
-  uint32_t phase_ = 0;
+  char* const staging_;
 };
 
 }  // namespace xops::gemm

@@ -1,0 +1,173 @@
+"""Random shapes, strides and dtypes on a GPU, with a guard band on both sides of every allocation.
+
+    python -m tests.soak --cases 2000
+
+PyTorch takes another allocator only before its first allocation, so this is a program of its own.
+"""
+
+import argparse
+import ctypes
+import functools
+import math
+import os
+import random
+
+import psutil
+import torch
+import torch.nn.functional as F
+
+import xops
+from tests import support
+from xops.testing import assert_matches, limit_tier
+
+POISON = 0xFF  # NaN in every floating-point type, so that an unwritten or stray element shows
+GUARD = 512
+
+
+class Arena:
+    """Hands out poisoned memory from one block, and reuses none of it within a case."""
+
+    def __init__(self, size):
+        self.size, self.base, self.used, self.spans, self.live = size, None, GUARD, [], set()
+        pointer, int_, size_t = ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t
+        self.callbacks = (
+            ctypes.CFUNCTYPE(pointer, size_t, int_, pointer)(self.allocate),
+            ctypes.CFUNCTYPE(None, pointer, size_t, int_, pointer)(self.free),
+        )
+        addresses = (ctypes.cast(callback, pointer).value for callback in self.callbacks)
+        torch._C._cuda_changeCurrentAllocator(torch._C._cuda_customAllocator(*addresses))
+        torch.cuda.init()
+        base = pointer()
+        runtime = ctypes.CDLL(f"libcudart.so.{torch.version.cuda.split('.')[0]}")
+        assert runtime.cudaMalloc(ctypes.byref(base), size_t(size)) == 0
+        self.base = base.value
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (self.base, False),
+            "version": 2,
+        }
+        self.bytes = torch.as_tensor(self, device="cuda").fill_(POISON)
+
+    def allocate(self, size, _device, _stream):
+        if size == 0:
+            return None
+        start = self.used
+        self.used = -(-(start + size + GUARD) // GUARD) * GUARD
+        if self.used > self.size:
+            print("the arena is full", flush=True)
+            os._exit(1)
+        self.spans.append((start, start + size))
+        self.live.add(start)
+        return self.base + start
+
+    def free(self, address, *_):
+        if address:
+            self.live.remove(address - self.base)
+
+    def check_guards(self):
+        starts = [edge for begin, end in self.spans for edge in (begin - GUARD, end)]
+        indices = torch.tensor(starts, device="cuda")[:, None] + torch.arange(GUARD, device="cuda")
+        assert (self.bytes[indices] == POISON).all(), "a guard band was overwritten"
+
+    def rewind(self):
+        """Poisons everything after the last live allocation, and hands it out again."""
+        self.spans = [span for span in self.spans if span[0] in self.live]
+        kept = -(-(max((end for _, end in self.spans), default=0) + GUARD) // GUARD) * GUARD
+        self.bytes[kept : self.used].fill_(POISON)
+        self.used = kept
+
+
+def run_case(seed):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+
+    def size(most):
+        value = math.exp(draw.uniform(math.log(4), math.log(most)))
+        multiple = draw.choice((1, 8, 64))
+        return max(1, round(value / multiple)) * multiple
+
+    def layout():
+        return draw.choice((*support.LAYOUTS, "contiguous", "contiguous"))
+
+    dtype = draw.choice((torch.bfloat16, torch.bfloat16, torch.float16, torch.float32))
+    autocast = draw.choice((None, None, None, torch.bfloat16, torch.float16))
+    approximate = draw.choice((None, None, "none", "tanh"))
+    options = {"approximate": approximate} if approximate else {}
+    act = functools.partial(F.gelu, **options) if approximate else F.silu
+    t, d, h, o = draw.choice((1, size(300), size(6000))), size(1500), size(3000), size(1500)
+    kind = draw.choice(("mlp", "mlp", "mlp", "packed", "mul", "sum"))
+    mlp = {
+        "biases": draw.sample(support.BIASES, draw.randint(0, 3)),
+        "trained": draw.choice((support.NAMES, draw.sample(support.NAMES, draw.randint(0, 4)))),
+        **{name: layout() for name in support.NAMES},
+    }
+    layouts, recompute = (layout(), layout()), draw.random() < 0.25
+
+    def make():
+        if kind == "mlp":
+            return support.mlp_inputs("cuda", dtype, t, d, h, o, **mlp)
+        if kind == "packed":
+            return support.pack(support.mlp_inputs("cuda", dtype, t, d, h, o, x=mlp["x"]))
+        shapes = ((t, h), (t, h)) if kind == "mul" else ((h, t), (t, d))
+        return {
+            n: support.tensor(s, "cuda", dtype, a)
+            for n, s, a in zip("ab", shapes, layouts, strict=True)
+        }
+
+    functions = {
+        "mlp": (
+            functools.partial(
+                xops.geglu if approximate else xops.swiglu, recompute=recompute, **options
+            ),
+            functools.partial(support.eager_swiglu, act=act),
+        ),
+        "packed": (
+            functools.partial(xops.swiglu_packed, recompute=recompute),
+            support.eager_packed,
+        ),
+        "mul": (
+            functools.partial(xops.gelu_mul if approximate else xops.silu_mul, **options),
+            functools.partial(support.eager_silu_mul, act=act),
+        ),
+        "sum": (xops.gemm_fused_operand_sum, support.eager_operand_sum),
+    }[kind]
+    tier = draw.choice(("hopper", "hopper", "hopper", "portable"))
+    try:
+        with limit_tier(tier):
+            draws = [make() for _ in range(support.draws_for(d, h, o))]
+            assert_matches(*functions, *draws, autocast=autocast)
+    except AssertionError as error:
+        return (
+            f"case {seed}, {kind} {t}x{d}x{h}x{o} {dtype} {autocast} {approximate} {tier}: {error}"
+        )
+    return None
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.soak", description=__doc__.splitlines()[0])
+    parser.add_argument("--cases", type=int, default=2000)
+    parser.add_argument("--first", type=int, default=0, help="the seed of the first case")
+    args = parser.parse_args()
+    arena = Arena(6 << 30)
+    failures, footprints = 0, []
+    for seed in range(args.first, args.first + args.cases):
+        if failure := run_case(seed):
+            print(failure, flush=True)
+            failures += 1
+        arena.check_guards()
+        arena.rewind()
+        footprints.append((len(arena.live), psutil.Process().memory_info().rss >> 20))
+    # cuBLAS allocates its workspaces and loads its kernels during the first cases.
+    (blocks, host), (last_blocks, last_host) = footprints[len(footprints) // 2], footprints[-1]
+    print(
+        f"{args.cases} cases, {failures} mismatches, guard bands intact; over the second half, "
+        f"{last_blocks - blocks} more GPU allocations and {last_host - host} MiB more host memory",
+        flush=True,
+    )
+    # Leaves at once: at a normal exit, PyTorch frees memory after the callbacks are gone.
+    os._exit(int(failures > 0 or last_blocks > blocks))
+
+
+if __name__ == "__main__":
+    main()
