@@ -102,10 +102,11 @@ class Problem:
     def _calls(self, name: str, x: Tensor) -> list[tuple[Callable[[], Tensor], list[Tensor]]]:
         """For each set of weights, a forward call and the tensors to differentiate it by."""
         if name == "xops-module":
-            options = {"bias": self.case.bias, "device": self.device, "dtype": x.dtype}
+            _, d, h = self.case.shape
             modules = [
-                xops.SwiGLU(*self.case.shape[1:], **options) for _ in range(self.weight_sets)
-            ]  # type: ignore[arg-type]
+                xops.SwiGLU(d, h, bias=self.case.bias, device=self.device, dtype=x.dtype)
+                for _ in range(self.weight_sets)
+            ]
             return [(functools.partial(m, x), [x, *m.parameters()]) for m in modules]
         function, packed = _function(name)
         sets = [[x, *self.weights(packed)] for _ in range(self.weight_sets)]

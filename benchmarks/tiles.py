@@ -33,17 +33,20 @@ Setting = dict[str, Any]  # arguments of _C.constrain; empty for the planner's o
 
 
 def make_step(case: Case) -> Callable[[], object]:
-    problem, (t, d, _) = Problem(case, "cuda"), case.shape
+    problem, (t, d, h) = Problem(case, "cuda"), case.shape
     x, dy = (problem.random(t, d, computed=True) for _ in range(2))
     sets = itertools.cycle([problem.weights(False, True) for _ in range(problem.weight_sets)])
+    b1, b2, b3 = (problem.random(n, computed=True) if case.bias else None for n in (h, h, d))
 
     def step() -> None:
-        args = (x, *next(sets), None, None)
+        args = (x, *next(sets), b1, b2)
         if "inference" in case.passes:
-            gated_mlp.forward(*args, None, 0, 0)
+            gated_mlp.forward(*args, b3, 0, 0)
         else:
-            _, saved = gated_mlp.forward(*args, None, 0, 2)
-            gated_mlp.backward_overwriting(dy, saved, *args, 0, False, 0b1111, 0)
+            _, saved = gated_mlp.forward(*args, b3, 0, 2)
+            gated_mlp.backward_overwriting(
+                dy, saved, *args, 0, False, 0b1111111 if case.bias else 0b1111, 0
+            )
 
     return step
 
@@ -96,7 +99,7 @@ def sweep(case: Case, settings: list[Setting], rounds: int) -> list[dict[str, An
         torch.cuda.synchronize()
     assert profile.profiler is not None
     events = [e for e in profile.profiler.kineto_results.events() if e.device_type().name == "CUDA"]
-    times = defaultdict(list)
+    times: dict[tuple[str, int], list[float]] = defaultdict(list)
     for index, turn in zip(order, split_by_launch(events), strict=True):
         for launch, values in turn.items():
             if applies(settings[index], LAUNCHES[launch]):
@@ -117,6 +120,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.tiles", description=__doc__)
     parser.add_argument("shapes", nargs="+", type=shape, metavar="TxDxH")
     parser.add_argument("--inference", action="store_true", help="forward only, with cold weights")
+    parser.add_argument("--bias", action="store_true")
     parser.add_argument("--splits", nargs="+", type=int, default=[1])
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--json", type=Path, metavar="FILE")
@@ -127,13 +131,14 @@ def main() -> None:
     passes = ("inference",) if args.inference else ("both",)
     rows = []
     for size in tqdm(args.shapes, unit="shape"):
-        rows += sweep(Case(size, passes, cold=args.inference), settings, args.rounds)
+        rows += sweep(
+            Case(size, passes, bias=args.bias, cold=args.inference), settings, args.rounds
+        )
     for (case, launch), group in itertools.groupby(rows, lambda row: (row["case"], row["launch"])):
         planned, *forced = group
         best = min(forced, key=lambda row: row["us"])
-        print(
-            f"{case:<28}{launch:<13}planned {planned['us']:8.1f}  best {best['us']:8.1f}  {describe(best)}"
-        )
+        times = f"planned {planned['us']:8.1f}  best {best['us']:8.1f}"
+        print(f"{case:<28}{launch:<13}{times}  {describe(best)}")
     if args.json:
         args.json.write_text(json.dumps(rows, default=str))
 

@@ -86,8 +86,8 @@ void bind_planner(py::module_& m) {
   m.def("plan", [](Kind kind, const std::vector<Shape>& shapes, int sm_count) {
     return cached_plan(kind, shapes, sm_count);
   });
-  m.def("next_launch_size", [](const std::vector<Shape>& shapes, int sm_count) {
-    return next_launch_size(shapes, sm_count);
+  m.def("next_launch_size", [](const std::vector<Shape>& shapes, int sm_count, bool frees_memory) {
+    return next_launch_size(shapes, sm_count, frees_memory);
   });
   m.def(
       "constrain",

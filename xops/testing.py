@@ -74,21 +74,25 @@ def evaluate(
     return dict(zip(names, rows, strict=True))
 
 
+def assert_all_accurate(evaluations: Sequence[dict[str, tuple[Tensor, ...]]]) -> None:
+    """Applies `assert_accurate` to what `evaluate` returned for one or more draws of the inputs.
+
+    Eager's error in a handful of elements can be near zero by chance, so a narrow result needs
+    several draws. They are judged together.
+    """
+    for name in evaluations[0]:
+        columns = zip(*(evaluation[name] for evaluation in evaluations), strict=True)
+        assert_accurate(name, *(torch.stack(c) if len(c) > 1 else c[0] for c in columns))
+
+
 def assert_matches(
     function: Function,
     eager: Function,
     *draws: dict[str, Tensor | None],
     autocast: torch.dtype | None = None,
 ) -> None:
-    """Applies `assert_accurate` to all that `evaluate` returns.
-
-    Eager's error in a handful of elements can be near zero by chance, so a narrow result needs
-    several draws of the inputs. Their results are judged together.
-    """
-    results = [evaluate(function, eager, inputs, autocast=autocast) for inputs in draws]
-    for name in results[0]:
-        columns = zip(*(result[name] for result in results), strict=True)
-        assert_accurate(name, *(torch.stack(c) if len(c) > 1 else c[0] for c in columns))
+    """Every output and gradient meets the accuracy rule, over these draws of the inputs."""
+    assert_all_accurate([evaluate(function, eager, inputs, autocast=autocast) for inputs in draws])
 
 
 @contextlib.contextmanager

@@ -11,25 +11,30 @@
 namespace xops::gemm {
 
 // For each block of K:
-inline constexpr double kMultiply = 1.6e-05;  // an element of the accumulator
-inline constexpr double kLoop = 0.1;          // at the least, however small the tile
-inline constexpr double kReceive = 0.00075;   // a row that lands in one block's stage
-inline constexpr double kL2Read = 0.00115;    // a row that each block reads, when all SMs do
+inline constexpr double kMultiply = 1.47e-05;  // an element of the accumulator
+inline constexpr double kLoop = 0.0888;        // at the least, however small the tile
+inline constexpr double kReceive = 0.000874;   // a row that lands in one block's stage
+inline constexpr double kL2Read = 0.000887;    // a row that each block reads, when all SMs do
 // For each tile:
-inline constexpr double kHandover = 0.25;
+inline constexpr double kHandover = 0.144;
 // For each element of a tile's result, times the epilogue's weight:
-inline constexpr double kWrite = 2.5e-05;  // an SM's bandwidth to L2
-inline constexpr double kIssue = 7e-05;    // the instructions of the warpgroup that has it
-inline constexpr double kGateUpWeight = 1.3;
-inline constexpr double kGateUpGradWeight = 3.4;
+inline constexpr double kWrite = 2.48e-05;  // an SM's bandwidth to L2
+inline constexpr double kIssue = 3.34e-05;  // the instructions of the warpgroup that has it
+inline constexpr double kGateUpWeight = 1.51;
+inline constexpr double kGateUpGradWeight = 3.54;
+inline constexpr double kBeside =
+    0.862;  // of its time, when the other warpgroup can share the load
 // For each launch:
-inline constexpr double kLaunch = 1.9;
-inline constexpr double kClusterLaunch = 0.4;
-inline constexpr double kDramByte = 3.2e-07;
-inline constexpr double kDramWrite = 4.2e-07;
-inline constexpr double kDramLatency = 0.8;
-inline constexpr double kSumLaunch = 2.0;
-inline constexpr double kSumByte = 4.7e-07;
+inline constexpr double kLaunch = 2.81;
+inline constexpr double kClusterLaunch = 0.424;
+inline constexpr double kDramByte = 2.8e-07;
+inline constexpr double kDramReread =
+    0.289;  // more, when several workers wait for the same cold rows
+inline constexpr double kDramWrite = 3.89e-07;
+inline constexpr double kDramLatency = 0.851;
+inline constexpr double kExposed = 0.322;  // of the shorter of work and memory traffic
+inline constexpr double kSumLaunch = 1.97;
+inline constexpr double kSumByte = 4.48e-07;
 
 // The larger of two times that overlap; somewhat more where they are close and so delay each other.
 inline double overlapped(double a, double b) {
@@ -57,7 +62,7 @@ inline double unit_time(Kind kind, const Tile& tile, const Shape& shape, const G
   const double loads = overlapped(received, kL2Read * rows_read(tile, shape, grid) * busy);
   const double mainloop = overlapped(products, loads) * grid.k_blocks_per_split + kHandover;
   const double epilogue = epilogue_time(kind, tile, shape, grid);
-  return tile.pingpong ? overlapped(mainloop, 0.75 * epilogue) : mainloop + epilogue;
+  return tile.pingpong ? overlapped(mainloop, kBeside * epilogue) : mainloop + epilogue;
 }
 
 // `longest` is the sum of the unit times of the worker with the most to do.
@@ -69,7 +74,8 @@ inline double launch_time(Kind kind, const Tile& tile, std::span<const Shape> sh
   for (size_t p = 0; p < shapes.size(); ++p) {
     const Shape& s = shapes[p];
     const int splits = plan.schedule.grids[p].splits;
-    b_bytes += weights * 2 * kTileK * s.k_blocks * s.n;
+    b_bytes += weights * 2 * kTileK * s.k_blocks * s.n *
+               (1 + kDramReread * (plan.schedule.grids[p].units_m > 1));
     written += result_bytes * s.m * s.n;
     if (splits > 1) partial_bytes += 4.0 * splits * s.m * s.n;
   }
@@ -83,7 +89,8 @@ inline double launch_time(Kind kind, const Tile& tile, std::span<const Shape> sh
         columns * std::min(12.0, 1664.0 / (tile.m + tile.n)) * tile.n * 2 * kTileK;
     work = overlapped(work, kDramLatency * b_bytes / in_flight);
   }
-  const double time = std::max(work, kDramByte * b_bytes + kDramWrite * written) + 0.1 * work;
+  const double traffic = kDramByte * b_bytes + kDramWrite * written;
+  const double time = std::max(work, traffic) + kExposed * std::min(work, traffic);
 
   // Over a long launch the card throttles, and blocks drift too far apart to find each other's deep
   // operands in L2. Both grow with the reads for each product, here relative to the largest pair.

@@ -21,8 +21,8 @@ struct Term {
 
 // out = the sum of the terms' products + bias, and a_sum = the sums of A's rows.
 //
-// Where the plan splits K, each part writes results of its own: `out` holds them one below the
-// other, and `a_sum` has a row for each.
+// Where the plan splits K, each part writes a result of its own, and `out` holds them one below the
+// other. `a_sum` likewise has a row for each part of K and each column of tiles, to be added up.
 struct LinearArgs {
   static constexpr Kind kKind = Kind::kLinear;
   Term terms[2];            // the second is optional, and laid out like the first

@@ -5,7 +5,7 @@
 //   Params, kProblems           what the device reads of the Args, and how many one launch takes
 //   Params::operands            where the operand tiles come from
 //   kStagingBytes               shared memory for each consumer warp
-//   kCanSumA, sums_a()          whether a tile also sums the rows of A
+//   kCanSumA, summed_blocks()   over which blocks of K a tile also sums the rows of A
 //   begin(), finish()           each warp's work before and after the products of a tile
 #pragma once
 
@@ -31,7 +31,8 @@ __device__ __forceinline__ void consume(Storage& storage, const KernelParams<Epi
                                         int warp) {
   const int warpgroup = warp / 4;
   const int warp_row = (Config::kPingpong ? 0 : warpgroup * Config::kWarpgroupRows) + warp % 4 * 16;
-  Mainloop<T, Config, Storage> mainloop(storage, warpgroup, params.schedule.cluster);
+  Mainloop<T, Config, Storage, Epilogue::kCanSumA> mainloop(storage, warpgroup,
+                                                            params.schedule.cluster);
   int owner = 1;
   params.schedule.for_each_tile(blockIdx.x, [&](const TileIndex& tile) {
     const int k_blocks = tile.k_end - tile.k_begin;
@@ -45,16 +46,9 @@ __device__ __forceinline__ void consume(Storage& storage, const KernelParams<Epi
     Accumulator<Config> acc;
     Epilogue epilogue(storage.staging[warp]);
     epilogue.begin(problem, place);
-    if constexpr (Epilogue::kCanSumA) {
-      if (epilogue.sums_a(problem, place)) {
-        mainloop.template run<true>(acc, k_blocks, operands.a.transposed, operands.b.transposed);
-        epilogue.store_a_sums(problem, place, acc);
-      } else {
-        mainloop.template run<false>(acc, k_blocks, operands.a.transposed, operands.b.transposed);
-      }
-    } else {
-      mainloop.template run<false>(acc, k_blocks, operands.a.transposed, operands.b.transposed);
-    }
+    Range summed;
+    if constexpr (Epilogue::kCanSumA) summed = epilogue.summed_blocks(problem, tile.n, k_blocks);
+    mainloop.run(acc, k_blocks, summed, operands.a.transposed, operands.b.transposed);
     epilogue.finish(problem, place, acc);
   });
 }

@@ -60,7 +60,12 @@ __device__ __forceinline__ void fence_registers(float (&registers)[Rows][Cols]) 
     cute::warpgroup_fence_operand(registers[i / Cols][i % Cols]);
 }
 
-template <class T, class Config, class Storage>
+struct Range {
+  int first = 0, count = 0;
+  __device__ __forceinline__ bool has(int k) const { return unsigned(k - first) < unsigned(count); }
+};
+
+template <class T, class Config, class Storage, bool CanSumA>
 class Mainloop {
  public:
   __device__ Mainloop(Storage& storage, int warpgroup, int cluster)
@@ -69,34 +74,36 @@ class Mainloop {
   // Passes over the stages of a tile that belongs to the other warpgroup.
   __device__ __forceinline__ void skip(int k_blocks) { cursor_.skip(k_blocks); }
 
+  // Also sums the rows of A over the K blocks in `summed`, if the kernel can.
+  //
   // The orientations are immediates of the instruction, so each pair of them has its own loop.
-  template <bool SumA>
-  __device__ __forceinline__ void run(Accumulator<Config>& acc, int k_blocks, bool transposed_a,
-                                      bool transposed_b) {
+  __device__ __forceinline__ void run(Accumulator<Config>& acc, int k_blocks, Range summed,
+                                      bool transposed_a, bool transposed_b) {
     if (transposed_a) {
-      if (transposed_b)
-        loop<true, true, SumA>(acc, k_blocks);
-      else
-        loop<true, false, SumA>(acc, k_blocks);
+      transposed_b ? loop<true, true>(acc, k_blocks, summed)
+                   : loop<true, false>(acc, k_blocks, summed);
     } else {
-      if (transposed_b)
-        loop<false, true, SumA>(acc, k_blocks);
-      else
-        loop<false, false, SumA>(acc, k_blocks);
+      transposed_b ? loop<false, true>(acc, k_blocks, summed)
+                   : loop<false, false>(acc, k_blocks, summed);
     }
   }
 
  private:
-  template <bool TransposedA, bool TransposedB, bool SumA>
-  __device__ __forceinline__ void loop(Accumulator<Config>& acc, int k_blocks) {
+  template <bool TransposedA, bool TransposedB>
+  __device__ __forceinline__ void loop(Accumulator<Config>& acc, int k_blocks, Range summed) {
+    if constexpr (CanSumA) {
+#pragma unroll
+      for (int i = 0; i < 4 * Config::kBlocksM; ++i) acc.a_sums[i / 4][i % 4] = 0;
+      fence_registers(acc.a_sums);
+    }
     if constexpr (Config::kPingpong) {
       storage_.turn[warpgroup_].wait(turn_phase_);
       turn_phase_ ^= 1;
     }
-    int previous = multiply_stage<TransposedA, TransposedB, SumA>(acc, false);
+    int previous = multiply_stage<TransposedA, TransposedB>(acc, false, summed.has(0));
 #pragma unroll 1
     for (int k = 1; k < k_blocks; ++k) {
-      const int stage = multiply_stage<TransposedA, TransposedB, SumA>(acc, true);
+      const int stage = multiply_stage<TransposedA, TransposedB>(acc, true, summed.has(k));
       // One stage's products stay in flight while the stage before it is handed back.
       cute::warpgroup_wait<1>();
       release(previous);
@@ -107,16 +114,13 @@ class Mainloop {
     }
     cute::warpgroup_wait<0>();
     fence_registers(acc.values);
-    if constexpr (SumA) fence_registers(acc.a_sums);
+    if constexpr (CanSumA) fence_registers(acc.a_sums);
     release(previous);
   }
 
   // Starts the products of the next stage, and returns that stage.
-  template <bool TransposedA, bool TransposedB, bool SumA>
-  __device__ __forceinline__ int multiply_stage(Accumulator<Config>& acc, bool add) {
-    // 16 of K lie 32 bytes along a row, or 16 rows down a transposed panel.
-    constexpr int kStepA = TransposedA ? 16 * kRowBytes : 32;
-    constexpr int kStepB = TransposedB ? 16 * kRowBytes : 32;
+  template <bool TransposedA, bool TransposedB>
+  __device__ __forceinline__ int multiply_stage(Accumulator<Config>& acc, bool add, bool sum_a) {
     const int index = cursor_.stage;
     storage_.full[index].wait(cursor_.phase);
     cursor_.step();
@@ -124,20 +128,31 @@ class Mainloop {
     const int first_row = Config::kPingpong ? 0 : warpgroup_ * Config::kWarpgroupRows;
     const auto a = Descriptor::of_stage(stage + first_row * kRowBytes);
     const auto b = Descriptor::of_stage(stage + Config::kM * kRowBytes);
-    const Descriptor ones(storage_.ones, 128, 128, false);
+    if (CanSumA && sum_a) {
+      multiply<TransposedA, false, 0>(a, Descriptor(storage_.ones, 128, 128, false), acc.a_sums,
+                                      true);
+    }
+    multiply<TransposedA, TransposedB, k_step(TransposedB)>(a, b, acc.values, add);
+    cute::warpgroup_commit_batch();
+    return index;
+  }
+
+  // 16 of K lie 32 bytes along a row, or 16 rows down a transposed panel.
+  static constexpr int k_step(bool transposed) { return transposed ? 16 * kRowBytes : 32; }
+
+  template <bool TransposedA, bool TransposedB, int StepB, int Size>
+  static __device__ __forceinline__ void multiply(Descriptor a, Descriptor b,
+                                                  float (&d)[Config::kBlocksM][Size], bool add) {
+    constexpr int kStepA = k_step(TransposedA);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int k = 0; k < kTileK / 16; ++k) {
 #pragma unroll
       for (int m = 0; m < Config::kBlocksM; ++m) {
-        const uint64_t rows = a.at(m * kPanelBytes + k * kStepA);
-        wgmma<T, TransposedA, TransposedB>(rows, b.at(k * kStepB), acc.values[m], add || k > 0);
-        if constexpr (SumA)
-          wgmma<T, TransposedA, false>(rows, ones.at(0), acc.a_sums[m], add || k > 0);
+        wgmma<T, TransposedA, TransposedB>(a.at(m * kPanelBytes + k * kStepA), b.at(k * StepB),
+                                           d[m], add || k > 0);
       }
     }
-    cute::warpgroup_commit_batch();
-    return index;
   }
 
   // Both producers of a cluster write into this block's stage, so both are told.

@@ -37,7 +37,7 @@ Plan cached_plan(Kind kind, std::span<const Shape> shapes, int sm_count) {
   return cache.plans[key] = made;
 }
 
-size_t next_launch_size(std::span<const Shape> shapes, int sm_count) {
+size_t next_launch_size(std::span<const Shape> shapes, int sm_count, bool frees_memory) {
   if (const auto size = forced_launch_size()) return std::min<size_t>(*size, shapes.size());
   const auto time = [&](size_t first, size_t end) {
     return cached_plan(Kind::kLinear, shapes.subspan(first, end - first), sm_count).microseconds;
@@ -45,11 +45,10 @@ size_t next_launch_size(std::span<const Shape> shapes, int sm_count) {
   const size_t count = shapes.size();
   // One more launch costs the host more than it could gain a short one.
   if (count <= 1 || time(0, count) < 200) return count;
-  // After the first of several launches the caller can free an operand, before the later results
-  // need memory. With large results that is worth a little time.
+  // Freeing memory before large results need it is worth a little time.
   double result_bytes = 0;
   for (const Shape& shape : shapes) result_bytes += 2.0 * shape.m * shape.n;
-  const double single_launch_penalty = result_bytes > (100 << 20) ? 1.04 : 1;
+  const double single_launch_penalty = frees_memory && result_bytes > (100 << 20) ? 1.04 : 1;
 
   double least[kMaxProblems + 1] = {};  // for the products from this one on
   size_t size = 0;

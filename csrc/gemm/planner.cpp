@@ -25,6 +25,8 @@ struct Candidate {
 // Pairs go along the side that wastes fewer tiles. Else they share the larger tile, or else the
 // smaller matrix, since that is the one to keep in L2.
 Shared choose_shared(const Tile& tile, int64_t tiles_m, int64_t tiles_n) {
+  // With so few rows B is a weight that comes from memory, and is best asked for once.
+  if (tiles_m == 2 || tiles_m == 4) return Shared::kB;
   const int64_t sharing_a = tiles_m * round_up(tiles_n, 2);
   const int64_t sharing_b = round_up(tiles_m, 2) * tiles_n;
   if (std::abs(sharing_a - sharing_b) * 25 > sharing_a) {

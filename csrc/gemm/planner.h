@@ -45,6 +45,7 @@ Plan cached_plan(Kind kind, std::span<const Shape> shapes, int sm_count);
 void constrain(Kind kind, const Constraints& constraints);
 
 // How many of these independent linear products, from the first on, should share the next launch.
-size_t next_launch_size(std::span<const Shape> shapes, int sm_count);
+// `frees_memory` says that the caller can free an operand after it.
+size_t next_launch_size(std::span<const Shape> shapes, int sm_count, bool frees_memory);
 
 }  // namespace xops::gemm

@@ -125,7 +125,8 @@ void through_projections(Call& call, Steps& steps, const Chunk& c, const Pair& d
   };
   // dw3 comes first, so the results of any later launch can have the hidden values' memory.
   for (size_t first = 0, size; first < products.count; first += size) {
-    size = steps.next_batch({products.args + first, products.count - first});
+    size = steps.next_batch({products.args + first, products.count - first},
+                            products.inputs[first] == kW3);
     for (size_t p = first; p < first + size; ++p) products.args[p].out = target(products.inputs[p]);
     steps.linear({products.args + first, size});
     call.release(f.hidden);

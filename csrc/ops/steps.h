@@ -28,7 +28,9 @@ class Steps {
   virtual void gate_up_grad(const gemm::GateUpGradArgs& args, Activation activation) = 0;
   virtual void linear(std::span<const gemm::LinearArgs> problems) = 0;
   // How many of these problems, from the first on, linear() should be given next.
-  virtual size_t next_batch(std::span<const gemm::LinearArgs> problems) const = 0;
+  // `frees_memory` says that the caller can free an operand after them.
+  virtual size_t next_batch(std::span<const gemm::LinearArgs> problems,
+                            bool frees_memory) const = 0;
   // Completes whatever the steps so far have put off.
   virtual void finish() {}
 
@@ -56,7 +58,7 @@ class HopperSteps final : public Steps {
   void gate_up(const gemm::GateUpArgs& args, Activation activation) override;
   void gate_up_grad(const gemm::GateUpGradArgs& args, Activation activation) override;
   void linear(std::span<const gemm::LinearArgs> problems) override;
-  size_t next_batch(std::span<const gemm::LinearArgs> problems) const override;
+  size_t next_batch(std::span<const gemm::LinearArgs> problems, bool frees_memory) const override;
   void finish() override;
 
  private:
@@ -72,7 +74,7 @@ class PortableSteps final : public Steps {
   void gate_up(const gemm::GateUpArgs& args, Activation activation) override;
   void gate_up_grad(const gemm::GateUpGradArgs& args, Activation activation) override;
   void linear(std::span<const gemm::LinearArgs> problems) override;
-  size_t next_batch(std::span<const gemm::LinearArgs>) const override { return 1; }
+  size_t next_batch(std::span<const gemm::LinearArgs>, bool) const override { return 1; }
 
  private:
   void product(const gemm::LinearArgs& args);

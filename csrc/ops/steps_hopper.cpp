@@ -50,16 +50,19 @@ void HopperSteps::linear(std::span<const gemm::LinearArgs> wanted) {
   for (size_t p = 0; p < wanted.size(); ++p) {
     gemm::LinearArgs& args = problems[p] = wanted[p];
     const int splits = chosen.schedule.grids[p].splits;
-    if (splits == 1) continue;
-    args.out = partial_sums(splits, args.out, std::exchange(args.accumulate, false));
-    args.a_sum = partial_sums(splits, args.a_sum);
+    const int64_t sum_parts =
+        splits * ceil_div(args.out.cols, gemm::tiles(gemm::Kind::kLinear)[chosen.tile].n);
+    if (sum_parts > 1) args.a_sum = partial_sums(sum_parts, args.a_sum);
+    if (splits > 1)
+      args.out = partial_sums(splits, args.out, std::exchange(args.accumulate, false));
   }
   gemm::run({problems, wanted.size()}, chosen, call_.stream());
 }
 
-size_t HopperSteps::next_batch(std::span<const gemm::LinearArgs> problems) const {
+size_t HopperSteps::next_batch(std::span<const gemm::LinearArgs> problems,
+                               bool frees_memory) const {
   return gemm::next_launch_size({shapes_of(problems).data(), problems.size()},
-                                call_.stream().device.sm_count);
+                                call_.stream().device.sm_count, frees_memory);
 }
 
 void HopperSteps::finish() {

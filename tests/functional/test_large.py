@@ -2,11 +2,20 @@
 
 import functools
 
+import psutil
 import pytest
 import torch
 
 import xops
-from tests.support import NAMES, check_mlp, eager_silu_mul, eager_swiglu, mlp_inputs, step
+from tests.support import (
+    NAMES,
+    check_mlp,
+    eager_silu_mul,
+    eager_swiglu,
+    mlp_inputs,
+    run_python,
+    step,
+)
 from xops.testing import assert_accurate, limit_tier
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -96,3 +105,22 @@ def test_silu_mul_past_two_billion_elements():
     needs_gigabytes(48)
     gate = torch.randn(80000, 2 * 36864, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     assert_last_rows(xops.silu_mul, eager_silu_mul, {"gate": gate}, "gate")
+
+
+def test_soak():
+    needs_gigabytes(16)
+    assert "40 cases, 0 mismatches" in run_python("-m", "tests.soak", "--cases", "40").stdout
+
+
+@pytest.mark.usefixtures("_tier")
+def test_calls_leak_no_host_memory():
+    inputs = mlp_inputs("cuda", torch.float32, h=141)
+
+    def resident_after(steps):
+        with torch.autocast("cuda"):
+            for _ in range(steps):
+                step(xops.swiglu, inputs)
+        return psutil.Process().memory_info().rss
+
+    before = resident_after(500)
+    assert resident_after(8000) - before < 8000 * 16  # less than the smallest malloc a step

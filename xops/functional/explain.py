@@ -87,7 +87,7 @@ def plan_launches(
         "dx": Shape(t, d, h, terms=2),
     }
     while left:
-        names = list(left)[: next_launch_size(list(left.values()), sm_count)]
+        names = list(left)[: next_launch_size(list(left.values()), sm_count, "dw3" in left)]
         steps.append((Kind.linear, {name: left.pop(name) for name in names}))
     launches = []
     for kind, products in steps:

@@ -31,6 +31,7 @@ class Epilogue<LinearArgs, T, void, Config> {
     Operands<Config, 2, 1> operands;
     Plane out;
     Matrix bias, a_sum;
+    int columns;  // of tiles
     bool float_out, accumulate;
     bool in_chunks;  // the rows are whole, aligned 16-byte chunks
 
@@ -43,6 +44,7 @@ class Epilogue<LinearArgs, T, void, Config> {
       in_chunks = args.out.rows_aligned(16) && out.cols * size_of(args.out.dtype) % 16 == 0;
       bias = args.bias;
       a_sum = args.a_sum;
+      columns = ceil_div(args.out.cols, Config::kN);
       float_out = args.out.dtype == DType::kFloat32;
       accumulate = args.accumulate;
     }
@@ -54,13 +56,17 @@ class Epilogue<LinearArgs, T, void, Config> {
     if (adds_bias(p, tile)) bias_.fetch(p.bias, tile.col);
   }
 
-  // Every tile of a row would find the same sums, so only the first does.
-  static __device__ __forceinline__ bool sums_a(const Params& p, const WarpTile& tile) {
-    return p.a_sum && tile.first_col == 0;
+  // The tiles of a row all read the same A, so each sums a share of its K. That slows them alike,
+  // and keeps them in step.
+  static __device__ __forceinline__ Range summed_blocks(const Params& p, int column, int k_blocks) {
+    if (!p.a_sum) return {};
+    const int share = ceil_div(k_blocks, p.columns);
+    return {column * share, share};
   }
 
   static __device__ __forceinline__ void store_a_sums(const Params& p, const WarpTile& tile,
                                                       const Accumulator<Config>& acc) {
+    const int part = tile.split * p.columns + tile.first_col / Config::kN;
     // Two lanes store each sum, from their equal columns: with any of the four registers unused,
     // ptxas serialises all WGMMAs of the kernel.
     const bool right = lane_index() & 1, bottom = lane_index() & 2;
@@ -71,14 +77,15 @@ class Epilogue<LinearArgs, T, void, Config> {
       const float* s = acc.a_sums[m];
       const float sum = bottom ? (right ? s[3] : s[2]) : (right ? s[1] : s[0]);
       if (p.a_sum.dtype == DType::kFloat32)
-        *p.a_sum.template at<float>(tile.split, row) = sum;
+        *p.a_sum.template at<float>(part, row) = sum;
       else
-        *p.a_sum.template at<T>(tile.split, row) = from_float<T>(sum);
+        *p.a_sum.template at<T>(part, row) = from_float<T>(sum);
     }
   }
 
   __device__ __forceinline__ void finish(const Params& p, const WarpTile& tile,
                                          Accumulator<Config>& acc) {
+    if (p.a_sum && tile.first_col < p.out.cols) store_a_sums(p, tile, acc);
     if (adds_bias(p, tile)) bias_.template add_to<0>(acc.values);
     Plane out = p.out;
     out.data += uint64_t{out.pitch} * (tile.split * out.rows);

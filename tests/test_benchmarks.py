@@ -1,0 +1,37 @@
+"""The benchmarks run, and compare like with like. Nothing here looks at a time's size."""
+
+import json
+
+import pytest
+import torch
+
+from benchmarks import contenders
+from benchmarks.cases import PASSES, Case, random_cases
+from tests.support import run_python
+
+
+@pytest.mark.parametrize("name", ["xops", "xops-recompute"])
+def test_contenders_compute_the_same_gradients(name):
+    def gradients(contender):
+        torch.manual_seed(0)
+        problem = contenders.Problem(Case((24, 16, 40), PASSES, "fp32", bias=True), "cpu")
+        return problem.jobs(contender)["backward"](1)()
+
+    torch.testing.assert_close(gradients(name), gradients("eager"))
+
+
+def test_random_shapes_follow_their_seed():
+    assert random_cases(5, seed=1) == random_cases(5, seed=1) != random_cases(5, seed=2)
+
+
+@pytest.mark.slow
+def test_tables_json_and_chart(tmp_path):
+    names = ["xops", "xops-module", "xops-packed", "eager", "gemms"]
+    files = ["--json", tmp_path / "out.json", "--chart", tmp_path / "out.png"]
+    options = ["--shape", "16x32x64", "--rounds", "2", "--contenders", *names, *files]
+    tables = run_python("-m", "benchmarks.swiglu", *options).stdout
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [result["step"] for result in results] == list(PASSES)
+    assert all(list(result["rounds"]) == names for result in results)
+    assert all(f"- {step} -" in tables for step in PASSES)
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")

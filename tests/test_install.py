@@ -1,0 +1,109 @@
+"""The build's decisions, and how the package behaves when it is imported."""
+
+import re
+import runpy
+import sys
+
+import pytest
+import torch
+
+from tests.support import ROOT, run_python
+
+
+@pytest.fixture
+def build(monkeypatch):
+    for name in ("CUDA_HOME", "CUDA_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    functions = runpy.run_path(str(ROOT / "setup.py"))
+    monkeypatch.setattr("sys.path", [])  # hides NVIDIA's wheels, if they are installed
+    return functions
+
+
+def script(path, body):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+
+
+def toolkit(home, release):
+    script(home / "bin/nvcc", f"echo 'release {release}, V'; echo '#$ TOP={home}/bin/..' >&2")
+    return home
+
+
+def test_a_wrapper_on_path_leads_to_the_real_toolkit(build, tmp_path, monkeypatch):
+    home = toolkit(tmp_path / "cuda", "13.0")
+    script(tmp_path / "local/bin/nvcc", f'exec {home}/bin/nvcc "$@"')
+    monkeypatch.setenv("PATH", str(tmp_path / "local/bin"))
+    assert build["require_toolkit"]("13.0") == home
+
+
+def test_the_compiler_in_nvidias_wheels_is_found(build, tmp_path, monkeypatch):
+    home = toolkit(tmp_path / "nvidia/cu13", "13.0")
+    monkeypatch.setattr("sys.path", [str(tmp_path)])
+    assert build["require_toolkit"]("13.0") == home
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the extension is built on Linux alone")
+def test_without_nvcc_the_build_asks_for_the_wheels(build, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda *_, **__: None)
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    (requirement,) = build["extension_options"]()["setup_requires"]
+    assert re.fullmatch(r"cuda-toolkit\[nvcc,.*\]==13\.0\.\*", requirement)
+
+
+def test_another_major_version_stops_with_the_fix(build, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_HOME", str(toolkit(tmp_path, "12.8")))
+    with pytest.raises(
+        SystemExit, match=r"CUDA 12\.8, but .* CUDA 13\.0\. Run: pip install 'cuda-"
+    ):
+        build["require_toolkit"]("13.0")
+
+
+def test_a_torch_without_cuda_builds_no_extension(build, monkeypatch):
+    monkeypatch.setattr("torch.version.cuda", None)
+    assert build["extension_options"]() == {}
+
+
+@pytest.mark.parametrize(("cores", "gigabytes", "jobs"), [(64, 8, 4), (2, 64, 2), (8, 1, 1)])
+def test_the_job_count_follows_memory(build, cores, gigabytes, jobs):
+    assert build["job_count"](cores, gigabytes << 30) == jobs
+
+
+WITHOUT_EXTENSION = "import sys; sys.modules['xops._C'] = None\n"
+USE = """
+import torch, xops
+x = torch.ones(2, 4, device="{device}")
+for _ in range(2):
+    assert torch.allclose(xops.swiglu(x, x, x, x.T), 8 * torch.nn.functional.silu(4 * x))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prelude", ["", WITHOUT_EXTENSION], ids=["built", "not built"])
+def test_import_and_cpu_use_are_silent_and_start_no_cuda(prelude):
+    code = prelude + USE.format(device="cpu") + "assert not torch.cuda.is_initialized()"
+    result = run_python("-c", code)
+    assert result.stdout + result.stderr == ""
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_without_the_extension_the_first_cuda_call_warns_once():
+    result = run_python(
+        "-W", "always::RuntimeWarning", "-c", WITHOUT_EXTENSION + USE.format(device="cuda")
+    )
+    assert len(re.findall("extension was not built.*pip install", result.stderr)) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_fork_after_import():
+    fork = "import os, sys, xops\nif os.fork(): sys.exit(os.wait()[1] != 0)\n"
+    assert run_python("-c", fork + USE.format(device="cuda") + "print('ran')").stdout == "ran\n"
+
+
+@pytest.mark.slow
+def test_python_dash_m():
+    report = run_python("-m", "xops").stdout
+    assert "agree with float64" in report
+    assert ("reference tier" in report) != torch.cuda.is_available()
