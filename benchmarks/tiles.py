@@ -51,9 +51,13 @@ def make_step(case: Case) -> Callable[[], object]:
     return step
 
 
-def applies(setting: Setting, kind: _C.Kind) -> bool:
-    in_range = setting.get("tile", 0) < len(_C.tiles(kind))
-    return in_range and (kind == _C.Kind.linear or setting.get("splits", 1) == 1)
+def applies(setting: Setting, launch: str) -> bool:
+    if not setting:
+        return True
+    tiles = _C.tiles(LAUNCHES[launch])
+    if setting["tile"] >= len(tiles) or (launch == "grads" and tiles[setting["tile"]].n % 64):
+        return False  # a transposed B comes in panels of 64
+    return LAUNCHES[launch] == _C.Kind.linear or setting["splits"] == 1
 
 
 def split_by_launch(events: list[Any]) -> list[dict[str, list[float]]]:
@@ -91,7 +95,7 @@ def sweep(case: Case, settings: list[Setting], rounds: int) -> list[dict[str, An
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for index in order:
             for kind in _C.Kind.__members__.values():
-                _C.constrain(kind, **(settings[index] if applies(settings[index], kind) else {}))
+                _C.constrain(kind, **settings[index])
             # The pause lets the host run ahead. Long steps need none, and would cool the GPU in it.
             torch.cuda._sleep(3_000_000 if t * d * h < 1e10 else 1)
             for _ in range(steps):
@@ -102,7 +106,7 @@ def sweep(case: Case, settings: list[Setting], rounds: int) -> list[dict[str, An
     times: dict[tuple[str, int], list[float]] = defaultdict(list)
     for index, turn in zip(order, split_by_launch(events), strict=True):
         for launch, values in turn.items():
-            if applies(settings[index], LAUNCHES[launch]):
+            if applies(settings[index], launch):
                 times[launch, index] += values[1:]
     return [
         {"case": str(case), "launch": launch, **settings[index], "us": statistics.median(values)}

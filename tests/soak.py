@@ -170,7 +170,7 @@ def main():
     # cuBLAS allocates its workspaces during the first cases.
     leaked = live_counts[-1] - live_counts[len(live_counts) // 2]
     print(
-        f"{args.cases} cases, {failures} mismatches, {leaked} leaked allocations, guard bands intact",
+        f"{args.cases} cases, {failures} mismatches, {leaked} leaks, guard bands intact",
         flush=True,
     )
     # Leaves at once: at a normal exit, PyTorch frees memory after the callbacks are gone.

@@ -62,7 +62,8 @@ inline double unit_time(Kind kind, const Tile& tile, const Shape& shape, const G
   const double loads = overlapped(received, kL2Read * rows_read(tile, shape, grid) * busy);
   const double mainloop = overlapped(products, loads) * grid.k_blocks_per_split + kHandover;
   const double epilogue = epilogue_time(kind, tile, shape, grid);
-  return tile.pingpong ? overlapped(mainloop, kBeside * epilogue) : mainloop + epilogue;
+  const bool deferred = kind == Kind::kLinear && !tile.pingpong && tile.n > 128 && grid.splits == 1;
+  return tile.pingpong || deferred ? overlapped(mainloop, kBeside * epilogue) : mainloop + epilogue;
 }
 
 // `longest` is the sum of the unit times of the worker with the most to do.

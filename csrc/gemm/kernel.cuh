@@ -7,6 +7,7 @@
 //   kStagingBytes               shared memory for each consumer warp
 //   kCanSumA, summed_blocks()   over which blocks of K a tile also sums the rows of A
 //   begin(), finish()           each warp's work before and after the products of a tile
+//   kDefers, resume()           a step of what finish() left for later, or false if there is none
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -33,6 +34,11 @@ __device__ __forceinline__ void consume(Storage& storage, const KernelParams<Epi
   const int warp_row = (Config::kPingpong ? 0 : warpgroup * Config::kWarpgroupRows) + warp % 4 * 16;
   Mainloop<T, Config, Storage, Epilogue::kCanSumA> mainloop(storage, warpgroup,
                                                             params.schedule.cluster);
+  Epilogue epilogue(storage.staging[warp]);
+  const auto resume = [&] {
+    if constexpr (Epilogue::kDefers) return epilogue.resume();
+    return false;
+  };
   int owner = 1;
   params.schedule.for_each_tile(blockIdx.x, [&](const TileIndex& tile) {
     const int k_blocks = tile.k_end - tile.k_begin;
@@ -44,13 +50,16 @@ __device__ __forceinline__ void consume(Storage& storage, const KernelParams<Epi
     const WarpTile place{operands.a.origin(tile.m) + warp_row, operands.b.origin(tile.n),
                          tile.m * Config::kM, tile.n * operands.kCols, tile.split};
     Accumulator<Config> acc;
-    Epilogue epilogue(storage.staging[warp]);
     epilogue.begin(problem, place);
     Range summed;
     if constexpr (Epilogue::kCanSumA) summed = epilogue.summed_blocks(problem, tile.n, k_blocks);
-    mainloop.run(acc, k_blocks, summed, operands.a.transposed, operands.b.transposed);
+    mainloop.run(acc, k_blocks, summed, operands.a.transposed, operands.b.transposed, resume);
+    while (resume()) {
+    }
     epilogue.finish(problem, place, acc);
   });
+  while (resume()) {
+  }
 }
 
 template <class T, class Config, class Epilogue>

@@ -74,23 +74,26 @@ class Mainloop {
   // Passes over the stages of a tile that belongs to the other warpgroup.
   __device__ __forceinline__ void skip(int k_blocks) { cursor_.skip(k_blocks); }
 
-  // Also sums the rows of A over the K blocks in `summed`, if the kernel can.
+  // Also sums the rows of A over the K blocks in `summed`, if the kernel can, and calls beside()
+  // while each block after the first is being multiplied.
   //
   // The orientations are immediates of the instruction, so each pair of them has its own loop.
+  template <class Beside>
   __device__ __forceinline__ void run(Accumulator<Config>& acc, int k_blocks, Range summed,
-                                      bool transposed_a, bool transposed_b) {
+                                      bool transposed_a, bool transposed_b, Beside&& beside) {
     if (transposed_a) {
-      transposed_b ? loop<true, true>(acc, k_blocks, summed)
-                   : loop<true, false>(acc, k_blocks, summed);
+      transposed_b ? loop<true, true>(acc, k_blocks, summed, beside)
+                   : loop<true, false>(acc, k_blocks, summed, beside);
     } else {
-      transposed_b ? loop<false, true>(acc, k_blocks, summed)
-                   : loop<false, false>(acc, k_blocks, summed);
+      transposed_b ? loop<false, true>(acc, k_blocks, summed, beside)
+                   : loop<false, false>(acc, k_blocks, summed, beside);
     }
   }
 
  private:
-  template <bool TransposedA, bool TransposedB>
-  __device__ __forceinline__ void loop(Accumulator<Config>& acc, int k_blocks, Range summed) {
+  template <bool TransposedA, bool TransposedB, class Beside>
+  __device__ __forceinline__ void loop(Accumulator<Config>& acc, int k_blocks, Range summed,
+                                       Beside& beside) {
     if constexpr (CanSumA) {
 #pragma unroll
       for (int i = 0; i < 4 * Config::kBlocksM; ++i) acc.a_sums[i / 4][i % 4] = 0;
@@ -108,6 +111,7 @@ class Mainloop {
       cute::warpgroup_wait<1>();
       release(previous);
       previous = stage;
+      beside();
     }
     if constexpr (Config::kPingpong) {
       if (lane_index() == 0) storage_.turn[warpgroup_ ^ 1].arrive();

@@ -11,6 +11,7 @@
 
 namespace xops::gemm {
 
+using CacheHint = cute::TMA::CacheHintSm90;
 using Barrier = cutlass::arch::ClusterBarrier;
 using LoadBarrier = cutlass::arch::ClusterTransactionBarrier;
 

@@ -121,7 +121,7 @@ Plan evaluate(const Candidate& c, std::span<const Shape> shapes, int sm_count,
   return best;
 }
 
-// The paired halves of a transposed B are loaded in panels of 64 columns each.
+// A transposed B is loaded in panels of 64 columns each.
 bool can_load(const Candidate& c, std::span<const Shape> shapes) {
   return c.tile_cols() % 64 == 0 || std::ranges::none_of(shapes, &Shape::transposed_b);
 }
@@ -142,11 +142,13 @@ void check_request(Kind kind, std::span<const Shape> shapes, int sm_count) {
 Plan plan(Kind kind, std::span<const Shape> shapes, int sm_count, const Constraints& constraints) {
   check_request(kind, shapes, sm_count);
   const int64_t longest = std::ranges::max(shapes, {}, &Shape::k_blocks).k_blocks;
+  const bool tile_is_forced = constraints.tile && size_t(*constraints.tile) < tiles(kind).size() &&
+                              can_load({kind, *constraints.tile}, shapes);
   std::optional<Plan> best;
   for (int t = 0; t < std::ssize(tiles(kind)); ++t) {
     for (const int cluster : {1, 2}) {
       Candidate c{kind, t, cluster, longest};
-      if (constraints.tile.value_or(t) != t || !can_load(c, shapes)) continue;
+      if ((tile_is_forced && constraints.tile != t) || !can_load(c, shapes)) continue;
       if (cluster == 2 && !constraints.shared && shapes[0].m < c.tile().m) continue;
       if (constraints.shared && (constraints.shared == Shared::kNone) != (cluster == 1)) continue;
       for (int splits = 1; splits <= sm_count; splits += 1 + splits / 8) {
@@ -160,7 +162,6 @@ Plan plan(Kind kind, std::span<const Shape> shapes, int sm_count, const Constrai
       }
     }
   }
-  check(best.has_value(), "no compiled tile meets the planner's constraints");
 
   for (Grid& grid : std::span(best->schedule.grids, shapes.size())) {
     choose_band(grid, tiles(kind)[best->tile], sm_count / best->schedule.cluster);

@@ -24,7 +24,7 @@ struct Shape {
 
 // Choices to take out of the planner's hands, for tests and tuning.
 struct Constraints {
-  std::optional<int> tile;
+  std::optional<int> tile;  // wherever it can load the operands
   std::optional<Shared> shared;
   std::optional<int> splits;
   std::optional<int> band;      // positive for bands of rows, negative for bands of columns

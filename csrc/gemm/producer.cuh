@@ -38,7 +38,6 @@ __device__ __forceinline__ void prefetch_first_tile(const Schedule& schedule,
 template <bool IsB, class Config, class Storage, class Problem, int Problems>
 __device__ __forceinline__ void produce(Storage& storage, const Schedule& schedule,
                                         const Problem (&problems)[Problems]) {
-  using CacheHint = cute::TMA::CacheHintSm90;
   constexpr int kOffset = IsB ? Config::kM * kRowBytes : 0;
 
   Cursor<Storage::kStages> cursor{0, 1};  // phase 1: the first lap finds every stage empty

@@ -6,23 +6,6 @@
 
 namespace xops {
 
-// The gate's and up's parts of something.
-struct Pair {
-  Matrix gate, up;
-};
-
-// Packed, both are halves of `first`.
-inline Pair weight_pair(const Matrix& first, const Matrix& second, bool packed) {
-  if (!packed) return {first, second};
-  const int64_t half = first.rows / 2;
-  return {first.slice_rows(0, half), first.slice_rows(half, half)};
-}
-
-inline Pair bias_pair(const Matrix& first, const Matrix& second, bool packed) {
-  const Pair columns = weight_pair(first.t(), second.t(), packed);
-  return {columns.gate.t(), columns.up.t()};
-}
-
 // The gate's and up's parameters, each of which may be absent.
 struct Projections {
   OptionalTensor w1, w2, b1, b2;
@@ -37,18 +20,29 @@ struct Projections {
   }
 
   // The arguments of the first step, except for its input and results.
-  gemm::GateUpArgs prepare(Call& call, Steps& steps) const {
-    const Pair weights = weight_pair(call.view(w1), call.view(w2), packed);
-    const Pair biases = bias_pair(call.view(b1), call.view(b2), packed);
-    const auto [gate, up] = steps.operands(weights.gate, weights.up);
-    return {.w1 = gate, .w2 = up, .b1 = biases.gate, .b2 = biases.up};
+  gemm::GateUpArgs prepare(Call& call, Steps& steps, int64_t d, int64_t wide_h) const {
+    const auto [gate_weight, up_weight] = pair(call.view(w1), call.view(w2));
+    const auto [gate_bias, up_bias] = pair(call.view(b1).t(), call.view(b2).t());
+    const auto [gate, up] =
+        steps.operands(steps.widened(gate_weight, wide_h, d), steps.widened(up_weight, wide_h, d));
+    return {.w1 = gate,
+            .w2 = up,
+            .b1 = steps.widened(gate_bias.t(), 1, wide_h),
+            .b2 = steps.widened(up_bias.t(), 1, wide_h)};
+  }
+
+  // Packed, both are halves of the first one's rows.
+  std::pair<Matrix, Matrix> pair(const Matrix& first, const Matrix& second) const {
+    if (!packed) return {first, second};
+    const int64_t half = first.rows / 2;
+    return {first.slice_rows(0, half), first.slice_rows(half, half)};
   }
 };
 
-// One [T, H] plane of the saved [T, planes, H].
-inline Matrix plane(const Tensor& saved, int index, DType dtype) {
+// One plane of the saved [T, planes, H], as [T, width].
+inline Matrix plane(const Tensor& saved, int index, int64_t width, DType dtype) {
   char* data = static_cast<char*>(saved.data_ptr()) + index * saved.stride(1) * size_of(dtype);
-  return {data, saved.size(0), saved.size(2), saved.stride(0), saved.stride(2), dtype};
+  return {data, saved.size(0), width, saved.stride(0), saved.stride(2), dtype};
 }
 
 // Work that keeps no activations goes through the tokens in chunks. This many of them keep the

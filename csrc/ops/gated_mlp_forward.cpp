@@ -23,17 +23,19 @@ Tensors forward(Tensor x, Tensor w1, OptionalTensor w2, Tensor w3, OptionalTenso
   if (planes > 0) results.push_back(call.empty_padded({t, planes, h}, dtype));
   with_steps(call, [&](Steps& steps) {
     const Matrix input = call.view(x), output = call.view(results[0]), bias = call.view(b3);
-    const Matrix down = steps.operand(call.view(w3));
-    gemm::GateUpArgs args = projections.prepare(call, steps);
+    const int64_t wide_h = steps.hidden_width(t, h);
+    const Matrix down = steps.operand(steps.widened(call.view(w3), o, wide_h));
+    gemm::GateUpArgs args = projections.prepare(call, steps, d, wide_h);
     if (planes == 2) {
-      args.gate = plane(results[1], 0, dtype);
-      args.up = plane(results[1], 1, dtype);
+      args.gate = plane(results[1], 0, wide_h, dtype);
+      args.up = plane(results[1], 1, wide_h, dtype);
     }
     // A chunk has one hidden matrix here and three in the backward, so it can be that much longer.
     const int64_t chunk = planes > 0 ? t : chunk_length(t, 3 * efficient_tokens(h));
     steps.in_chunks(t, chunk, [&](int64_t first, int64_t count) {
       args.x = steps.operand(input.slice_rows(first, count));
-      args.hidden = planes == 1 ? plane(results[1], 0, dtype) : call.scratch(count, h, dtype);
+      args.hidden =
+          planes == 1 ? plane(results[1], 0, wide_h, dtype) : call.scratch(count, wide_h, dtype);
       steps.gate_up(args, to_activation(activation));
       const gemm::LinearArgs product{{{args.hidden, down}}, output.slice_rows(first, count), bias};
       steps.linear({&product, 1});

@@ -20,6 +20,7 @@ Tensors forward(Tensor a, Tensor b) {
         .out = call.view(results[0]),
         .a_sum = call.view(results[1])};
     steps.linear({&product, 1});
+    steps.finish();
   });
   return results;
 }

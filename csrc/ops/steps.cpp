@@ -6,25 +6,46 @@
 
 namespace xops {
 
-Matrix Steps::aligned_copy(const Matrix& matrix) {
-  const rowwise::Copy job{matrix, call_.scratch(matrix.rows, matrix.cols, matrix.dtype)};
-  rowwise::copy({&job, 1}, call_.stream());
-  return job.to;
-}
-
-Matrix Steps::operand(const Matrix& matrix) {
-  if (!matrix || gemm::addressable(matrix)) return matrix;
-  const bool transposed = matrix.row_stride == 1 && matrix.col_stride > 1;
-  return transposed ? aligned_copy(matrix.t()).t() : aligned_copy(matrix);
+Matrix Steps::operand(const Matrix& m) {
+  if (!m || can_read(m)) return m;
+  const bool transposed = m.row_stride == 1 && m.col_stride > 1;
+  return transposed ? padded_copy(m.t(), m.cols, m.rows).t() : padded_copy(m, m.rows, m.cols);
 }
 
 std::pair<Matrix, Matrix> Steps::operands(const Matrix& first, const Matrix& second) {
-  if (!first || (gemm::row_major(first.t()) && gemm::row_major(second.t()))) return {first, second};
-  const auto by_rows = [&](const Matrix& m) { return gemm::row_major(m) ? m : aligned_copy(m); };
+  using gemm::row_major;
+  if (!first || !call_.hopper() || (row_major(first.t()) && row_major(second.t()))) {
+    return {operand(first), operand(second)};
+  }
+  const auto by_rows = [&](const Matrix& m) {
+    return row_major(m) ? m : padded_copy(m, m.rows, m.cols);
+  };
   return {by_rows(first), by_rows(second)};
 }
 
+Matrix Steps::widened(const Matrix& m, int64_t rows, int64_t cols) {
+  return !m || (m.rows == rows && m.cols == cols) ? m : padded_copy(m, rows, cols);
+}
+
+Matrix Steps::padded_copy(const Matrix& m, int64_t rows, int64_t cols) {
+  const Matrix copy = call_.scratch(rows, cols, m.dtype);
+  copies_.push_back({m, copy.slice_rows(0, m.rows).slice_cols(0, m.cols)});
+  zero(copy.slice_rows(m.rows, rows - m.rows));
+  zero(copy.slice_cols(m.cols, cols - m.cols));
+  return copy;
+}
+
+void Steps::zero(const Matrix& m) {
+  if (m.rows > 0 && m.cols > 0) copies_.push_back({{}, m});
+}
+
+void Steps::flush_copies() {
+  rowwise::copy(copies_, call_.stream());
+  copies_.clear();
+}
+
 void Steps::sum_columns(const Matrix& matrix, const Matrix& sums) {
+  flush_copies();
   Tensor out = call_.borrow(sums, true);
   const int64_t rows = 0;
   torch::stable::sum_out(out, call_.borrow(matrix),

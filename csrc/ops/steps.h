@@ -17,11 +17,18 @@ class Steps {
   explicit Steps(Call& call) : call_(call) {}
   virtual ~Steps() = default;
 
-  Matrix aligned_copy(const Matrix& matrix);
   // The matrix itself if the GEMMs can read it where it lies, and else an aligned copy.
   Matrix operand(const Matrix& matrix);
   // The same for two matrices that have to be laid out alike.
   std::pair<Matrix, Matrix> operands(const Matrix& first, const Matrix& second);
+  // The matrix itself if it has this size, and else a padded copy.
+  Matrix widened(const Matrix& matrix, int64_t rows, int64_t cols);
+  // An aligned copy, with zeros after its rows or its columns up to this size.
+  Matrix padded_copy(const Matrix& matrix, int64_t rows, int64_t cols);
+  void zero(const Matrix& matrix);
+
+  // The H to compute an MLP with: its own, or a few units more whose weights are zero.
+  virtual int64_t hidden_width(int64_t tokens, int64_t h) const { return h; }
 
   virtual void gate_up(const gemm::GateUpArgs& args, Activation activation) = 0;
   // Here args.column_sums are the finished bias gradients, one row each.
@@ -31,7 +38,7 @@ class Steps {
   // `frees_memory` says that the caller can free an operand after them.
   virtual size_t next_batch(std::span<const gemm::LinearArgs> problems,
                             bool frees_memory) const = 0;
-  // Completes whatever the steps so far have put off.
+  // Completes the results of the steps so far.
   virtual void finish() {}
 
   void sum_columns(const Matrix& matrix, const Matrix& sums);
@@ -48,7 +55,14 @@ class Steps {
   }
 
  protected:
+  virtual bool can_read(const Matrix& matrix) const = 0;
+  // Copies wait for the next step, so that they share one launch.
+  void flush_copies();
+
   Call& call_;
+
+ private:
+  std::vector<rowwise::Copy> copies_;
 };
 
 // The fused GEMMs.
@@ -62,6 +76,7 @@ class HopperSteps final : public Steps {
   void finish() override;
 
  private:
+  bool can_read(const Matrix& matrix) const override;
   Matrix partial_sums(int64_t count, const Matrix& total, bool accumulate = false);
 
   std::vector<rowwise::Sum> sums_;
@@ -75,22 +90,19 @@ class PortableSteps final : public Steps {
   void gate_up_grad(const gemm::GateUpGradArgs& args, Activation activation) override;
   void linear(std::span<const gemm::LinearArgs> problems) override;
   size_t next_batch(std::span<const gemm::LinearArgs>, bool) const override { return 1; }
+  int64_t hidden_width(int64_t tokens, int64_t h) const override;
 
  private:
+  bool can_read(const Matrix& matrix) const override;
   void product(const gemm::LinearArgs& args);
 };
 
-// Runs body(Steps&) on the call's tier.
+// Returns body(Steps&) on the call's tier.
 template <class Body>
-void with_steps(Call& call, Body&& body) {
-  const auto run = [&](Steps&& steps) {
-    body(steps);
-    steps.finish();
-  };
-  if (call.hopper())
-    run(HopperSteps(call));
-  else
-    run(PortableSteps(call));
+auto with_steps(Call& call, Body&& body) {
+  HopperSteps hopper(call);
+  PortableSteps portable(call);
+  return body(call.hopper() ? static_cast<Steps&>(hopper) : portable);
 }
 
 }  // namespace xops

@@ -1,6 +1,7 @@
 #include <array>
 #include <utility>
 
+#include "gemm/tensor_map.h"
 #include "ops/steps.h"
 
 namespace xops {
@@ -22,6 +23,8 @@ gemm::Plan plan(std::span<const Args> problems, const Stream& stream) {
 
 }  // namespace
 
+bool HopperSteps::can_read(const Matrix& matrix) const { return gemm::addressable(matrix); }
+
 // Room for `count` fp32 terms of `total`, one below the other, which finish() adds up.
 Matrix HopperSteps::partial_sums(int64_t count, const Matrix& total, bool accumulate) {
   if (!total) return {};
@@ -32,10 +35,12 @@ Matrix HopperSteps::partial_sums(int64_t count, const Matrix& total, bool accumu
 }
 
 void HopperSteps::gate_up(const gemm::GateUpArgs& args, Activation activation) {
+  flush_copies();
   gemm::run(args, activation, plan(std::span(&args, 1), call_.stream()), call_.stream());
 }
 
 void HopperSteps::gate_up_grad(const gemm::GateUpGradArgs& wanted, Activation activation) {
+  flush_copies();
   const gemm::Plan chosen = plan(std::span(&wanted, 1), call_.stream());
   const gemm::Tile& tile = gemm::tiles(gemm::Kind::kGateUpGrad)[chosen.tile];
   const int64_t parts = round_up(wanted.dy.rows, tile.m) / tile.warpgroup_rows();
@@ -45,6 +50,7 @@ void HopperSteps::gate_up_grad(const gemm::GateUpGradArgs& wanted, Activation ac
 }
 
 void HopperSteps::linear(std::span<const gemm::LinearArgs> wanted) {
+  flush_copies();
   const gemm::Plan chosen = plan(wanted, call_.stream());
   gemm::LinearArgs problems[gemm::kMaxProblems];
   for (size_t p = 0; p < wanted.size(); ++p) {

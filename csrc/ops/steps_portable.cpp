@@ -5,7 +5,19 @@
 
 namespace xops {
 
+bool PortableSteps::can_read(const Matrix& m) const {
+  return (m.col_stride == 1 && m.row_stride >= m.cols) ||
+         (m.row_stride == 1 && m.col_stride >= m.rows);
+}
+
+// cuBLAS is three or more times slower on 16-bit matrices whose sizes are not multiples of eight.
+// From a few hundred tokens on, that costs more than copying the weights.
+int64_t PortableSteps::hidden_width(int64_t tokens, int64_t h) const {
+  return call_.dtype() != DType::kFloat32 && tokens >= 256 ? round_up(h, 8) : h;
+}
+
 void PortableSteps::gate_up(const gemm::GateUpArgs& args, Activation activation) {
+  flush_copies();
   const Matrix& hidden = args.hidden;
   // Without a backward to come, the gate is computed in the place of the result.
   const Matrix gate = args.gate ? args.gate : hidden;
@@ -17,6 +29,7 @@ void PortableSteps::gate_up(const gemm::GateUpArgs& args, Activation activation)
 }
 
 void PortableSteps::gate_up_grad(const gemm::GateUpGradArgs& args, Activation activation) {
+  flush_copies();
   const Matrix& gate = args.gate;
   const Matrix dhidden =
       args.hidden ? args.hidden : call_.scratch(gate.rows, gate.cols, gate.dtype);
@@ -29,6 +42,7 @@ void PortableSteps::gate_up_grad(const gemm::GateUpGradArgs& args, Activation ac
 }
 
 void PortableSteps::linear(std::span<const gemm::LinearArgs> problems) {
+  flush_copies();
   for (const gemm::LinearArgs& wanted : problems) {
     if (wanted.a_sum) sum_columns(wanted.terms[0].a.t(), wanted.a_sum);
     const bool bare = !wanted.bias && !wanted.terms[1].a;

@@ -10,7 +10,7 @@ namespace xops::rowwise {
 
 template <class Job>
 struct Batch {
-  static constexpr int kCapacity = 8;
+  static constexpr int kCapacity = 10;
   Job jobs[kCapacity];
   int64_t first_block[kCapacity + 1];
 };

@@ -16,8 +16,8 @@ struct CopyJob {
   __device__ void run(int64_t index) const {
     if (index >= division.shares()) return;
     const auto share = division.share(index);
-    float values[kWidth];
-    with_type(from.dtype, [&](auto type) { share.load<decltype(type)>(from, values); });
+    float values[kWidth] = {};
+    if (from) with_type(from.dtype, [&](auto type) { share.load<decltype(type)>(from, values); });
     with_type(to.dtype, [&](auto type) { share.store<decltype(type)>(to, values); });
   }
 };

@@ -23,7 +23,7 @@ struct GatedGradArgs {
 };
 void gated_backward(const GatedGradArgs& args, Activation activation, const Stream& stream);
 
-// to = from, converting the dtype.
+// to = from, converting the dtype. An absent `from` stands for zeros.
 struct Copy {
   Matrix from, to;
 };

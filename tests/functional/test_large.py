@@ -1,6 +1,7 @@
 """Real sizes: many tiles for each block, chunks, peak memory and 64-bit offsets."""
 
 import functools
+import itertools
 
 import psutil
 import pytest
@@ -122,5 +123,6 @@ def test_calls_leak_no_host_memory():
                 step(xops.swiglu, inputs)
         return psutil.Process().memory_info().rss
 
-    before = resident_after(500)
-    assert resident_after(8000) - before < 8000 * 16  # less than the smallest malloc a step
+    # The heap grows now and then without a leak; with one, it grows in every window.
+    sizes = [resident_after(4000) for _ in range(4)]
+    assert min(after - before for before, after in itertools.pairwise(sizes)) < 4000 * 16

@@ -99,7 +99,7 @@ def offloaded(*args):
 )
 @pytest.mark.parametrize("trained", [NAMES, NAMES[1:]], ids=["all", "frozen x"])
 def test_checkpointing(device, function, trained):
-    inputs = mlp_inputs(device, h=141, trained=trained)
+    inputs = mlp_inputs(device, t=300, h=141, trained=trained)
     y, *expected = step(xops.swiglu, inputs)
     function(*inputs.values()).backward(y.cos())
     assert_same_bits([inputs[name].grad for name in trained], expected)

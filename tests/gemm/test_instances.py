@@ -22,9 +22,8 @@ ORIENTATIONS = ("contiguous", "transposed")
 @each_half
 @pytest.mark.parametrize(("kind", "tile"), KERNELS, ids=str)
 def test_ragged_tiles_in_each_orientation(kind, tile, shared, dtype):
-    can_transpose = kind != _C.Kind.gate_up or _C.tiles(kind)[tile].n % 128 == 0
     with constrained(kind, tile=tile, shared=shared):
-        for x, w in itertools.product(ORIENTATIONS, ORIENTATIONS[: 1 + can_transpose]):
+        for x, w in itertools.product(ORIENTATIONS, repeat=2):
             check_mlp("cuda", dtype, t=296, d=200, h=328, o=264, x=x, w1=w, w2=w, w3=w)
 
 

@@ -189,7 +189,8 @@ forward = define(
 backward, backward_overwriting = (
     define(
         f"{name}(Tensor dy, {saved}? saved, Tensor? x, Tensor? w1, Tensor? w2, Tensor? w3, "
-        "Tensor? b1, Tensor? b2, int activation, bool packed, int wanted, int in_float) -> Tensor[]",
+        "Tensor? b1, Tensor? b2, int activation, bool packed, int wanted, int in_float) "
+        "-> Tensor[]",
         reference=_backward,
         fake=_fake_backward,
         flops=_backward_flops,

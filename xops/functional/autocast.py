@@ -23,7 +23,7 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
 
 
 def autocast_inputs(inputs: Sequence[Any]) -> Sequence[Any]:
-    """The inputs as autocast would hand them to a matrix product. Autograd does not see the cast."""
+    """The inputs as autocast would hand them to a matrix product."""
     dtype = autocast_dtype(inputs[0])
     if dtype is None:
         return inputs

@@ -64,27 +64,30 @@ def explain(x: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Explanation:
     if tier != _C.Tier.hopper:
         return Explanation(tier.name, reason, x.dtype)
     (h, d), o = w1.shape, w3.shape[0]
-    transposed = w1.stride(1) != 1 and w2.stride(1) != 1
+    transposed = (w1.stride(1) != 1 and w2.stride(1) != 1, w3.stride(1) != 1)
     launches = plan_launches(x.numel() // d, d, h, o, gpu.multi_processor_count, transposed)
     return Explanation(tier.name, reason, x.dtype, launches)
 
 
 def plan_launches(
-    t: int, d: int, h: int, o: int, sm_count: int, transposed: bool = False
+    t: int, d: int, h: int, o: int, sm_count: int, transposed: tuple[bool, bool] = (False, False)
 ) -> tuple[Launch, ...]:
-    """The GEMM launches of a training step. Needs the extension, but no GPU."""
+    """The GEMM launches of a training step. Needs the extension, but no GPU.
+
+    `transposed` says whether w1 and w2, and whether w3, lie in memory by columns.
+    """
     from xops._C import Kind, Shape, Shared, next_launch_size, plan, tiles
 
     steps = [
-        (Kind.gate_up, {"gate, up, hidden": Shape(t, h, d, transposed_b=transposed)}),
-        (Kind.linear, {"y": Shape(t, o, h)}),
-        (Kind.gate_up_grad, {"dgate, dup": Shape(t, h, o)}),
+        (Kind.gate_up, {"gate, up, hidden": Shape(t, h, d, transposed_b=transposed[0])}),
+        (Kind.linear, {"y": Shape(t, o, h, transposed_b=transposed[1])}),
+        (Kind.gate_up_grad, {"dgate, dup": Shape(t, h, o, transposed_b=not transposed[1])}),
     ]
     left = {
-        "dw3": Shape(o, h, t),
-        "dw1": Shape(h, d, t),
-        "dw2": Shape(h, d, t),
-        "dx": Shape(t, d, h, terms=2),
+        "dw3": Shape(o, h, t, transposed_b=True),
+        "dw1": Shape(h, d, t, transposed_b=True),
+        "dw2": Shape(h, d, t, transposed_b=True),
+        "dx": Shape(t, d, h, terms=2, transposed_b=not transposed[0]),
     }
     while left:
         names = list(left)[: next_launch_size(list(left.values()), sm_count, "dw3" in left)]

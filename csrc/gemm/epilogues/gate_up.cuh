@@ -20,6 +20,7 @@ class Epilogue<GateUpArgs, T, Act, Config> {
   static constexpr int kProblems = 1;
   static constexpr int kStagingBytes = Out::kBytes;
   static constexpr bool kCanSumA = false;
+  static constexpr bool kDefers = false;
 
   struct Params {
     Operands<Config, 1, 2> operands;

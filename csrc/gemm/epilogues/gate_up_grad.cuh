@@ -49,6 +49,7 @@ class Epilogue<GateUpGradArgs, T, Act, Config> {
   static constexpr int kProblems = 1;
   static constexpr int kStagingBytes = 4 * Box::kBytes;  // gate and up, for two steps
   static constexpr bool kCanSumA = false;
+  static constexpr bool kDefers = false;
 
   struct Params {
     Operands<Config, 1, 1> operands;
@@ -80,18 +81,21 @@ class Epilogue<GateUpGradArgs, T, Act, Config> {
                                          Accumulator<Config>& acc) {
     const Box slots(staging_);
     float2 totals[kGroups][2] = {};
-    // Unrolled, this loop would push the K loop out of the instruction cache. Registers cannot be
-    // indexed, so the second block takes the place of the first.
-    static_assert(Config::kBlocksM <= 2);
+    // Rounded as eager PyTorch rounds it, the accumulator leaves room to work in.
+    Fragment<64> rounded[kSteps];
+#pragma unroll
+    for (int s = 0; s < kSteps; ++s)
+      pack_fragment<T>(&acc.values[s / kGroups][s % kGroups * 32], rounded[s]);
+    // Unrolled, this loop would push the K loop out of the instruction cache.
 #pragma unroll 1
-    for (int m = 0; m < Config::kBlocksM; ++m) {
+    for (unsigned step = 0; step < kSteps; ++step) {
+      Fragment<64> dhidden;
+      with_constant<kSteps>(step, [&](auto s) {
 #pragma unroll
-      for (int g = 0; g < kGroups; ++g) {
-        run_step(p, tile, slots, m * kGroups + g, &acc.values[0][32 * g], totals[g]);
-      }
-#pragma unroll
-      for (int i = 0; i < Config::kN / 2; ++i)
-        acc.values[0][i] = acc.values[Config::kBlocksM - 1][i];
+        for (int i = 0; i < 16; ++i) dhidden[i] = rounded[s][i];
+        asm volatile("");  // keeps this a branch, where selects would cost more
+      });
+      run_step(p, tile, slots, step, dhidden, totals);
     }
     if (p.sums_columns) store_column_sums(p, tile, totals);
   }
@@ -104,7 +108,8 @@ class Epilogue<GateUpGradArgs, T, Act, Config> {
   // A step's inputs arrive in two of the slots, where their gradients take their place.
   static __device__ __forceinline__ void run_step(const Params& p, const WarpTile& tile,
                                                   const Box& slots, unsigned step,
-                                                  const float* dhidden, float2 (&totals)[2]) {
+                                                  const Fragment<64>& dhidden,
+                                                  float2 (&totals)[kGroups][2]) {
     asm volatile("cp.async.wait_group 1;" ::: "memory");
     __syncwarp();
     const Box gate = slots + step % 2 * 2, up = gate + 1;
@@ -122,8 +127,9 @@ class Epilogue<GateUpGradArgs, T, Act, Config> {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float2 g = unpack<T>(gates[j % 2][i]), u = unpack<T>(ups[j % 2][i]);
-        const GatedGrad x = gated_grad<T, Act>(dhidden[8 * j + 2 * i], g.x, u.x);
-        const GatedGrad y = gated_grad<T, Act>(dhidden[8 * j + 2 * i + 1], g.y, u.y);
+        const float2 dh = unpack<T>(dhidden[4 * j + i]);
+        const GatedGrad x = gated_grad<T, Act>(dh.x, g.x, u.x);
+        const GatedGrad y = gated_grad<T, Act>(dh.y, g.y, u.y);
         dgate[i] = pack<T>(x.dgate, y.dgate);
         dup[i] = pack<T>(x.dup, y.dup);
         hidden[4 * j + i] = pack<T>(x.hidden, y.hidden);
@@ -141,7 +147,10 @@ class Epilogue<GateUpGradArgs, T, Act, Config> {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const float2 sums = sum_columns<T>(slots, lines[i], p.dgate, part);
-      totals[i] = {totals[i].x + sums.x, totals[i].y + sums.y};
+#pragma unroll
+      for (int g = 0; g < kGroups; ++g) {
+        if (g == step % kGroups) totals[g][i] = {totals[g][i].x + sums.x, totals[g][i].y + sums.y};
+      }
     }
   }
 

@@ -8,24 +8,18 @@
 
 namespace xops::gemm {
 
-// Calls f with `index`, which is below Count, as a constant. Registers cannot be indexed, so this
-// is how a loop that is not unrolled reaches its part of the accumulator.
-template <int Count, int First = 0, class F>
-__device__ __forceinline__ void with_constant(int index, F&& f) {
-  if constexpr (First + 1 < Count) {
-    if (index != First) return with_constant<Count, First + 1>(index, f);
-  }
-  f(std::integral_constant<int, First>{});
-}
-
 template <class T, class Config>
 class Epilogue<LinearArgs, T, void, Config> {
   using Out = Slot<128>;
+  static constexpr int kFragments = ceil_div(Config::kN, 64);  // for each 64 rows
 
  public:
   static constexpr int kProblems = kMaxProblems;
   static constexpr int kStagingBytes = Out::kBytes;
   static constexpr bool kCanSumA = true;
+  // An SM takes 2 us to write a large tile. Cooperating warpgroups have nobody to hide that behind,
+  // so they keep it in 16 bits and write it during the next tile's products.
+  static constexpr bool kDefers = !Config::kPingpong && Config::kN > 128;
 
   struct Params {
     Operands<Config, 2, 1> operands;
@@ -89,37 +83,73 @@ class Epilogue<LinearArgs, T, void, Config> {
     if (adds_bias(p, tile)) bias_.template add_to<0>(acc.values);
     Plane out = p.out;
     out.data += uint64_t{out.pitch} * (tile.split * out.rows);
-    if (!p.in_chunks)
-      store_elements(p, out, tile, acc);
-    else if (p.float_out)
-      store_chunks<float>(out, tile, acc, p.accumulate);
+    out.cols = min(out.cols, tile.col + Config::kN);  // the last fragment may be half empty
+    if (!p.in_chunks) return store_elements(p, out, tile, acc);
+    if (p.float_out) return store_chunks<float>(out, tile, acc, p.accumulate);
+    if constexpr (kDefers)
+      defer(out, tile, acc);
     else
       store_chunks<T>(out, tile, acc, false);
   }
 
+  __device__ __forceinline__ bool resume() {
+    if (left_ == 0) return false;
+    const Out slot(staging_);
+    const typename Out::Lines lines = slot.lines();
+    slot.write(kept_[0]);
+#pragma unroll
+    for (int i = 0; i < 16 * (kFragments - 2); ++i)
+      kept_[i / 16][i % 16] = kept_[i / 16 + 1][i % 16];
+    slot.put(kept_for_, kept_at_, lines);
+    kept_at_.col += 64;
+    --left_;
+    return true;
+  }
+
  private:
+  static __device__ __forceinline__ void pack(const float (&block)[Config::kN / 2], int index,
+                                              Fragment<64>& fragment) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int first = (32 * index + 2 * i) % (Config::kN / 2);
+      fragment[i] = xops::pack<T>(block[first], block[first + 1]);
+    }
+  }
+
+  // The next fragment to be written waits in the slot, and the others in registers.
+  __device__ __forceinline__ void defer(const Plane& out, const WarpTile& tile,
+                                        const Accumulator<Config>& acc) {
+    Fragment<64> first;
+    pack(acc.values[0], 0, first);
+    Out(staging_).write(first);
+#pragma unroll
+    for (int i = 1; i < kFragments; ++i) pack(acc.values[0], i, kept_[i - 1]);
+    kept_for_ = out;
+    kept_at_ = tile;
+    left_ = kFragments;
+  }
+
   template <class Element>
   __device__ __forceinline__ void store_chunks(const Plane& out, const WarpTile& tile,
                                                const Accumulator<Config>& acc, bool add) {
-    constexpr int kStep = 128 / sizeof(Element), kCount = Config::kBlocksM * Config::kN / kStep;
+    constexpr int kStep = 128 / sizeof(Element), kSteps = ceil_div(Config::kN, kStep);
     const Out slot(staging_);
     typename Out::Lines lines[2];
 #pragma unroll
-    for (int i = 0; i <= kCount; ++i) {
-      if (i < kCount) {
-        const float* values = &acc.values[i * kStep / Config::kN][i * kStep % Config::kN / 2];
+    for (int i = 0; i <= Config::kBlocksM * kSteps; ++i) {
+      if (i < Config::kBlocksM * kSteps) {
         if constexpr (std::is_same_v<Element, float>) {
-          lines[i % 2] = slot.turn(values);
+          lines[i % 2] = slot.turn(&acc.values[i / kSteps][i % kSteps * 16]);
         } else {
           Fragment<64> fragment;
-          pack_fragment<T>(values, fragment);
+          pack(acc.values[i / kSteps], i % kSteps, fragment);
           lines[i % 2] = slot.turn(fragment);
         }
       }
-      if (i == 0) continue;
-      const int done = (i - 1) * kStep;
-      slot.put<sizeof(Element)>(out, tile.moved(done / Config::kN, done % Config::kN),
-                                lines[(i - 1) % 2], add);
+      if (const int done = i - 1; done >= 0) {
+        slot.put<sizeof(Element)>(out, tile.moved(done / kSteps, done % kSteps * kStep),
+                                  lines[done % 2], add);
+      }
     }
   }
 
@@ -154,6 +184,10 @@ class Epilogue<LinearArgs, T, void, Config> {
 
   char* const staging_;
   Bias<T, Config::kN> bias_;
+  int left_ = 0;  // fragments of the last tile that are still to be written
+  Fragment<64> kept_[kDefers ? kFragments - 1 : 1];
+  Plane kept_for_;
+  WarpTile kept_at_;
 };
 
 }  // namespace xops::gemm

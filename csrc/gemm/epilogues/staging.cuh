@@ -38,24 +38,40 @@ __device__ __forceinline__ void pack_fragment(const float* values, uint32_t (&fr
   for (int i = 0; i < Size; ++i) fragment[i] = pack<T>(values[2 * i], values[2 * i + 1]);
 }
 
+// Calls f with `index`, which is below Count, as a constant. Registers cannot be indexed, so this
+// is how a loop that is not unrolled reaches its part of the accumulator.
+template <int Count, int First = 0, class F>
+__device__ __forceinline__ void with_constant(int index, F&& f) {
+  if constexpr (First + 1 < Count) {
+    if (index != First) return with_constant<Count, First + 1>(index, f);
+  }
+  f(std::integral_constant<int, First>{});
+}
+
 // A matrix with contiguous rows, as an epilogue addresses it.
 struct Plane {
   char* data;
   uint32_t pitch;  // bytes; 32 bits make an address one instruction
   int rows;        // 0 for an absent matrix
   int cols;
+  bool streams;  // too large to stay in L2, where it would only push out the operands
 
   static Plane of(const Matrix& m) {
     const int64_t pitch = m.rows > 1 ? m.row_stride * size_of(m.dtype) : 0;
     check((m.cols == 1 || m.col_stride == 1) && pitch <= UINT32_MAX,
           "a GEMM's result must have contiguous rows that lie less than 4 GiB apart");
-    return {static_cast<char*>(m.data), uint32_t(pitch), int(m.rows), int(m.cols)};
+    return {static_cast<char*>(m.data), uint32_t(pitch), int(m.rows), int(m.cols),
+            m.rows * pitch > (getenv("XS") ? atol(getenv("XS")) << 20 : 24 << 20)};
   }
 
   // For a matrix whose rows are aligned, and padded as far as a whole 16-byte chunk.
   static Plane of_padded(const Matrix& m) {
     check(m.rows_aligned(16), "a GEMM's hidden matrices must have aligned rows");
     return of(m);
+  }
+
+  __device__ __forceinline__ uint64_t cache_policy() const {
+    return static_cast<uint64_t>(streams ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL);
   }
 
   __device__ explicit operator bool() const { return rows != 0; }
@@ -100,7 +116,9 @@ class Slot {
   __device__ __forceinline__ void request(const Plane& from, const WarpTile& tile) const {
     for_each_own_chunk<2>(from, tile, [&](int i, const char* place) {
       const uint32_t to = cute::cast_smem_ptr_to_uint(chunk(i));
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(place) : "memory");
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to),
+                   "l"(place), "l"(from.cache_policy())
+                   : "memory");
     });
   }
 
@@ -161,7 +179,8 @@ class Slot {
       if (add)
         atomicAdd(reinterpret_cast<float4*>(place), reinterpret_cast<const float4&>(c));
       else
-        *reinterpret_cast<uint4*>(place) = c;
+        asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(place),
+                     "r"(c.x), "r"(c.y), "r"(c.z), "r"(c.w), "l"(to.cache_policy()));
     });
   }
 
