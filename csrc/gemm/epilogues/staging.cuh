@@ -116,9 +116,7 @@ class Slot {
   __device__ __forceinline__ void request(const Plane& from, const WarpTile& tile) const {
     for_each_own_chunk<2>(from, tile, [&](int i, const char* place) {
       const uint32_t to = cute::cast_smem_ptr_to_uint(chunk(i));
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to),
-                   "l"(place), "l"(from.cache_policy())
-                   : "memory");
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(place) : "memory");
     });
   }
 
