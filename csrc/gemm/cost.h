@@ -11,30 +11,28 @@
 namespace xops::gemm {
 
 // For each block of K:
-inline constexpr double kMultiply = 1.47e-05;  // an element of the accumulator
-inline constexpr double kLoop = 0.0888;        // at the least, however small the tile
-inline constexpr double kReceive = 0.000874;   // a row that lands in one block's stage
-inline constexpr double kL2Read = 0.000887;    // a row that each block reads, when all SMs do
+inline constexpr double kMultiply = 1.54e-05;  // an element of the accumulator
+inline constexpr double kLoop = 0.0668;        // at the least, however small the tile
+inline constexpr double kReceive = 0.000779;   // a row that lands in one block's stage
+inline constexpr double kL2Read = 0.000792;    // a row that each block reads, when all SMs do
 // For each tile:
-inline constexpr double kHandover = 0.144;
+inline constexpr double kHandover = 0.195;
 // For each element of a tile's result, times the epilogue's weight:
-inline constexpr double kWrite = 2.48e-05;  // an SM's bandwidth to L2
-inline constexpr double kIssue = 3.34e-05;  // the instructions of the warpgroup that has it
-inline constexpr double kGateUpWeight = 1.51;
-inline constexpr double kGateUpGradWeight = 3.54;
-inline constexpr double kBeside =
-    0.862;  // of its time, when the other warpgroup can share the load
+inline constexpr double kWrite = 2.52e-05;  // an SM's bandwidth to L2
+inline constexpr double kIssue = 3.85e-05;  // the instructions of the warpgroup that has it
+inline constexpr double kGateUpWeight = 1.62;
+inline constexpr double kGateUpGradWeight = 4.52;
+inline constexpr double kBeside = 0.716;  // of its time, when products run beside it
 // For each launch:
-inline constexpr double kLaunch = 2.81;
-inline constexpr double kClusterLaunch = 0.424;
-inline constexpr double kDramByte = 2.8e-07;
-inline constexpr double kDramReread =
-    0.289;  // more, when several workers wait for the same cold rows
-inline constexpr double kDramWrite = 3.89e-07;
-inline constexpr double kDramLatency = 0.851;
-inline constexpr double kExposed = 0.322;  // of the shorter of work and memory traffic
-inline constexpr double kSumLaunch = 1.97;
-inline constexpr double kSumByte = 4.48e-07;
+inline constexpr double kLaunch = 3.31;
+inline constexpr double kClusterLaunch = 0.51;
+inline constexpr double kDramByte = 2.76e-07;
+inline constexpr double kDramReread = 0.261;  // more, when workers wait for the same cold rows
+inline constexpr double kDramWrite = 3.52e-07;
+inline constexpr double kDramLatency = 0.937;
+inline constexpr double kExposed = 0.3;  // of the shorter of work and memory traffic
+inline constexpr double kSumLaunch = 1.93;
+inline constexpr double kSumByte = 4e-07;
 
 // The larger of two times that overlap; somewhat more where they are close and so delay each other.
 inline double overlapped(double a, double b) {
@@ -55,20 +53,29 @@ inline double rows_read(const Tile& tile, const Shape& shape, const Grid& grid) 
 }
 
 // `busy` is the fraction of the SMs that have work.
-inline double unit_time(Kind kind, const Tile& tile, const Shape& shape, const Grid& grid,
-                        double busy) {
+inline double mainloop_time(const Tile& tile, const Shape& shape, const Grid& grid, double busy) {
   const double products = std::max(kMultiply * tile.m * tile.n, kLoop);
   const double received = kReceive * (std::min<double>(tile.m, shape.m) + tile.n);
   const double loads = overlapped(received, kL2Read * rows_read(tile, shape, grid) * busy);
-  const double mainloop = overlapped(products, loads) * grid.k_blocks_per_split + kHandover;
+  return overlapped(products, loads) * grid.k_blocks_per_split + kHandover;
+}
+
+// Whether a tile's epilogue runs beside the next tile's products.
+inline bool hides_epilogue(Kind kind, const Tile& tile, const Grid& grid) {
+  return tile.pingpong || (kind == Kind::kLinear && tile.n > 128 && grid.splits == 1);
+}
+
+inline double unit_time(Kind kind, const Tile& tile, const Shape& shape, const Grid& grid,
+                        double busy) {
+  const double mainloop = mainloop_time(tile, shape, grid, busy);
   const double epilogue = epilogue_time(kind, tile, shape, grid);
-  const bool deferred = kind == Kind::kLinear && !tile.pingpong && tile.n > 128 && grid.splits == 1;
-  return tile.pingpong || deferred ? overlapped(mainloop, kBeside * epilogue) : mainloop + epilogue;
+  return hides_epilogue(kind, tile, grid) ? overlapped(mainloop, kBeside * epilogue)
+                                          : mainloop + epilogue;
 }
 
 // `longest` is the sum of the unit times of the worker with the most to do.
 inline double launch_time(Kind kind, const Tile& tile, std::span<const Shape> shapes,
-                          const Plan& plan, double longest) {
+                          const Plan& plan, double busy, double longest) {
   const double weights = kind == Kind::kGateUp ? 2 : 1;
   const double result_bytes = kind == Kind::kLinear ? 2 : kind == Kind::kGateUp ? 6 : 10;
   double b_bytes = 0, written = 0, partial_bytes = 0;
@@ -82,8 +89,16 @@ inline double launch_time(Kind kind, const Tile& tile, std::span<const Shape> sh
   }
   const Shape& shape = shapes[0];
   const Grid& grid = plan.schedule.grids[0];
-  double work = longest + (tile.pingpong ? epilogue_time(kind, tile, shape, grid) : 0);
+  const double mainloop = mainloop_time(tile, shape, grid, busy);
+  const double epilogue = epilogue_time(kind, tile, shape, grid);
+  double work = longest + (hides_epilogue(kind, tile, grid) ? std::min(mainloop, epilogue) : 0);
   if (shapes.size() == 1) {
+    if (tile.pingpong) {
+      // However well the two overlap, each warpgroup has to get through its own tiles.
+      const int rounds = ceil_div(grid.units() * plan.schedule.cluster, plan.blocks);
+      const double whole = mainloop + epilogue;
+      work = std::max(work, ceil_div(rounds, 2) * whole + (1 - rounds % 2) * mainloop);
+    }
     // Few blocks cannot keep enough of a weight in flight to hide the memory's latency.
     const double columns = 1.0 * plan.blocks / ceil_div(shape.m, tile.m);
     const double in_flight =

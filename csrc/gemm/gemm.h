@@ -1,9 +1,8 @@
 // The Hopper GEMM as the rest of xops sees it: one argument struct for each epilogue.
 //
 // A product is A [M, K] times the transpose of B [N, K]. Operands are bf16 or fp16 and satisfy
-// addressable(); results have contiguous rows,
-// and those of width H are aligned and padded to 16 bytes. Biases have the operands' dtype and any
-// stride.
+// addressable(); results have contiguous rows, and those of width H are aligned and padded to 16
+// bytes. Biases have the operands' dtype and any stride.
 #pragma once
 
 #include <span>

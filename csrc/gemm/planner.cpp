@@ -115,7 +115,7 @@ Plan evaluate(const Candidate& c, std::span<const Shape> shapes, int sm_count,
     for (const Sequence& s : std::span(sequences, count))
       dealer.deal(s.begin, s.units, s.unit_time, plan.schedule);
     plan.blocks = dealer.workers_needed() * c.cluster;
-    plan.microseconds = launch_time(c.kind, c.tile(), shapes, plan, dealer.longest());
+    plan.microseconds = launch_time(c.kind, c.tile(), shapes, plan, busy, dealer.longest());
     if (plan.microseconds < 0.995 * best.microseconds) best = plan;
   }
   return best;

@@ -22,15 +22,15 @@ struct Tile {
 };
 
 inline constexpr Tile kLinearTiles[] = {
-    {128, 256, false}, {128, 192, true}, {128, 128, true},  {128, 128, false}, {64, 128, true},
-    {128, 64, false},  {64, 64, true},   {128, 224, false}, {128, 160, true},
+    {128, 256, false}, {128, 192, true}, {128, 160, true}, {128, 128, true},
+    {128, 128, false}, {64, 128, true},  {128, 64, false}, {64, 64, true},
 };
 inline constexpr Tile kGateUpTiles[] = {
     {128, 256, false}, {128, 192, true}, {128, 128, true},
     {128, 128, false}, {64, 128, true},  {64, 64, true},
 };
 inline constexpr Tile kGateUpGradTiles[] = {
-    {128, 128, true}, {128, 128, false}, {64, 128, true}, {128, 64, false}, {128, 192, true},
+    {128, 192, true}, {128, 128, true}, {128, 128, false}, {64, 128, true}, {128, 64, false},
 };
 
 constexpr std::span<const Tile> tiles(Kind kind) {

@@ -54,24 +54,18 @@ struct Plane {
   uint32_t pitch;  // bytes; 32 bits make an address one instruction
   int rows;        // 0 for an absent matrix
   int cols;
-  bool streams;  // too large to stay in L2, where it would only push out the operands
 
   static Plane of(const Matrix& m) {
     const int64_t pitch = m.rows > 1 ? m.row_stride * size_of(m.dtype) : 0;
     check((m.cols == 1 || m.col_stride == 1) && pitch <= UINT32_MAX,
           "a GEMM's result must have contiguous rows that lie less than 4 GiB apart");
-    return {static_cast<char*>(m.data), uint32_t(pitch), int(m.rows), int(m.cols),
-            m.rows * pitch > (getenv("XS") ? atol(getenv("XS")) << 20 : 24 << 20)};
+    return {static_cast<char*>(m.data), uint32_t(pitch), int(m.rows), int(m.cols)};
   }
 
   // For a matrix whose rows are aligned, and padded as far as a whole 16-byte chunk.
   static Plane of_padded(const Matrix& m) {
     check(m.rows_aligned(16), "a GEMM's hidden matrices must have aligned rows");
     return of(m);
-  }
-
-  __device__ __forceinline__ uint64_t cache_policy() const {
-    return static_cast<uint64_t>(streams ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL);
   }
 
   __device__ explicit operator bool() const { return rows != 0; }
@@ -177,8 +171,7 @@ class Slot {
       if (add)
         atomicAdd(reinterpret_cast<float4*>(place), reinterpret_cast<const float4&>(c));
       else
-        asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(place),
-                     "r"(c.x), "r"(c.y), "r"(c.z), "r"(c.w), "l"(to.cache_policy()));
+        *reinterpret_cast<uint4*>(place) = c;
     });
   }
 

@@ -1,4 +1,4 @@
-#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // widths of 160 and 224
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // for a width of 160
 #include "gemm/instance.cuh"
 
 namespace xops::gemm {
