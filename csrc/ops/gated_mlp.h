@@ -39,10 +39,10 @@ struct Projections {
   }
 };
 
-// One plane of the saved [T, planes, H], as [T, width].
+// One plane of the saved [planes, T, H], as [T, width].
 inline Matrix plane(const Tensor& saved, int index, int64_t width, DType dtype) {
-  char* data = static_cast<char*>(saved.data_ptr()) + index * saved.stride(1) * size_of(dtype);
-  return {data, saved.size(0), width, saved.stride(0), saved.stride(2), dtype};
+  char* data = static_cast<char*>(saved.data_ptr()) + index * saved.stride(0) * size_of(dtype);
+  return {data, saved.size(1), width, saved.stride(1), saved.stride(2), dtype};
 }
 
 // Work that keeps no activations goes through the tokens in chunks. This many of them keep the

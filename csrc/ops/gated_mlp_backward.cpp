@@ -66,9 +66,10 @@ Matrix saved_plane(Steps& steps, const Tensor& saved, int index, int64_t width, 
   if (m.rows_aligned(16) && m.cols % 8 == 0) return m;
   int64_t bytes;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(saved.get(), &bytes));
-  const int64_t pitch = padded(m.cols), row = saved.size(1) * pitch;
-  const bool as_made = std::ranges::equal(saved.strides(), Sizes{row, pitch, 1}) &&
-                       saved.storage_offset() == 0 && bytes == m.rows * row * size_of(dtype);
+  const int64_t pitch = padded(m.cols), area = m.rows * pitch;
+  const bool as_made = std::ranges::equal(saved.strides(), Sizes{area, pitch, 1}) &&
+                       saved.storage_offset() == 0 &&
+                       bytes == saved.size(0) * area * size_of(dtype);
   if (!as_made || !m.rows_aligned(16)) return steps.padded_copy(m, m.rows, width);
   const Matrix wide = plane(saved, index, width, dtype);
   steps.zero(wide.slice_cols(m.cols, width - m.cols));
@@ -100,7 +101,7 @@ Tensors backward(Tensor dy, OptionalTensor saved, OptionalTensor x, OptionalTens
   const int64_t d = x ? x->sizes().back() : w1 ? w1->size(1) : 1;
   const Projections projections{w1, w2, b1, b2, packed};
   projections.require_fit(dy, d, h);
-  require_like(dy, saved, {t, below_hidden ? 2 : 1, h});
+  require_like(dy, saved, {below_hidden ? 2 : 1, t, h});
   require_like(dy, x, with_width(dy, d));
   require_like(dy, w3, {o, h});
   if (tier_for(dy) == Tier::kReference || std::min({t, d, h, o}) == 0) {
@@ -112,7 +113,7 @@ Tensors backward(Tensor dy, OptionalTensor saved, OptionalTensor x, OptionalTens
   return with_steps(call, [&](Steps& steps) {
     const DType dtype = call.dtype();
     const int64_t chunk = recompute ? recomputed_chunk(t, d, h) : t;
-    const int64_t wide_h = steps.hidden_width(t, h);
+    const int64_t wide_h = steps.hidden_width(t, d, h);
     Gradients grads(call, {with_width(dy, d), h, o, wide_h, ceil_div(t, chunk), packed, int(wanted),
                            int(in_float)});
     const Matrix all_dy = call.view(dy), all_x = call.view(x);

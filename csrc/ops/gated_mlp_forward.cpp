@@ -20,10 +20,10 @@ Tensors forward(Tensor x, Tensor w1, OptionalTensor w2, Tensor w3, OptionalTenso
   const DType dtype = call.dtype();
   const int64_t t = x.numel() / d;
   Tensors results{call.empty(with_width(x, o), dtype)};
-  if (planes > 0) results.push_back(call.empty_padded({t, planes, h}, dtype));
+  if (planes > 0) results.push_back(call.empty_padded({planes, t, h}, dtype));
   with_steps(call, [&](Steps& steps) {
     const Matrix input = call.view(x), output = call.view(results[0]), bias = call.view(b3);
-    const int64_t wide_h = steps.hidden_width(t, h);
+    const int64_t wide_h = steps.hidden_width(t, d, h);
     const Matrix down = steps.operand(steps.widened(call.view(w3), o, wide_h));
     gemm::GateUpArgs args = projections.prepare(call, steps, d, wide_h);
     if (planes == 2) {

@@ -28,7 +28,7 @@ class Steps {
   void zero(const Matrix& matrix);
 
   // The H to compute an MLP with: its own, or a few units more whose weights are zero.
-  virtual int64_t hidden_width(int64_t tokens, int64_t h) const { return h; }
+  virtual int64_t hidden_width(int64_t tokens, int64_t d, int64_t h) const { return h; }
 
   virtual void gate_up(const gemm::GateUpArgs& args, Activation activation) = 0;
   // Here args.column_sums are the finished bias gradients, one row each.
@@ -90,7 +90,7 @@ class PortableSteps final : public Steps {
   void gate_up_grad(const gemm::GateUpGradArgs& args, Activation activation) override;
   void linear(std::span<const gemm::LinearArgs> problems) override;
   size_t next_batch(std::span<const gemm::LinearArgs>, bool) const override { return 1; }
-  int64_t hidden_width(int64_t tokens, int64_t h) const override;
+  int64_t hidden_width(int64_t tokens, int64_t d, int64_t h) const override;
 
  private:
   bool can_read(const Matrix& matrix) const override;

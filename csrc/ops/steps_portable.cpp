@@ -11,9 +11,10 @@ bool PortableSteps::can_read(const Matrix& m) const {
 }
 
 // cuBLAS is three or more times slower on 16-bit matrices whose sizes are not multiples of eight.
-// From a few hundred tokens on, that costs more than copying the weights.
-int64_t PortableSteps::hidden_width(int64_t tokens, int64_t h) const {
-  return call_.dtype() != DType::kFloat32 && tokens >= 256 ? round_up(h, 8) : h;
+// In a large enough product, that costs more than copying the weights.
+int64_t PortableSteps::hidden_width(int64_t tokens, int64_t d, int64_t h) const {
+  const bool pays = tokens >= 512 && 1.0 * tokens * d * h > 2e9;
+  return pays && h % 8 != 0 && call_.dtype() != DType::kFloat32 ? padded(h) : h;
 }
 
 void PortableSteps::gate_up(const gemm::GateUpArgs& args, Activation activation) {

@@ -1,5 +1,6 @@
 """Real sizes: many tiles for each block, chunks, peak memory and 64-bit offsets."""
 
+import contextlib
 import functools
 import itertools
 
@@ -53,6 +54,14 @@ def test_model_shapes(t, d, h, autocast):
     check_mlp(
         "cuda", torch.float32 if autocast else torch.bfloat16, autocast=autocast, t=t, d=d, h=h
     )
+
+
+@pytest.mark.usefixtures("_tier")
+@pytest.mark.parametrize("trained", [("x",), ("w1", "b2"), ("w3",), ("b1", "b3")], ids="-".join)
+@pytest.mark.parametrize("offload", [False, True])
+def test_an_odd_width_that_cublas_gets_widened(trained, offload):
+    with torch.autograd.graph.save_on_cpu() if offload else contextlib.nullcontext():
+        check_mlp("cuda", t=1370, d=1024, h=2730, trained=trained)
 
 
 @pytest.mark.usefixtures("_tier")

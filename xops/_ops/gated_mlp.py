@@ -1,6 +1,6 @@
 """The gated MLP, one op each way. T is tokens, D the input width, H hidden and O output.
 
-`forward` returns y and, if `planes` is not 0, what the backward will need as [T, planes, H]: gate
+`forward` returns y and, if `planes` is not 0, what the backward will need as [planes, T, H]: gate
 and up (2), or the hidden values (1), which are enough for the down projection's gradients. With w2
 None, w1 and b1 are packed: [2H, D] and [2H], gate first.
 
@@ -65,7 +65,8 @@ def _as_matrix(tensor: Tensor) -> Tensor:
 
 def _new_saved(x: Tensor, planes: int, h: int) -> Tensor:
     pitch = (h + 63) // 64 * 64  # as padded() in csrc/ops/call.h
-    return x.new_empty_strided((_tokens(x), planes, h), (planes * pitch, pitch, 1))
+    t = _tokens(x)
+    return x.new_empty_strided((planes, t, h), (t * pitch, pitch, 1))
 
 
 def _forward(
@@ -79,7 +80,7 @@ def _forward(
         return [y]
     saved = _new_saved(x, planes, w3.shape[1])
     for index, values in enumerate((gate, up) if planes == 2 else (hidden,)):
-        saved[:, index] = values
+        saved[index] = values
     return [y, saved]
 
 
@@ -110,7 +111,7 @@ def _backward(
     x = None if x is None else _as_matrix(x)
     planes: tuple[Tensor, ...] = ()
     if saved is not None:
-        planes = saved.unbind(1)
+        planes = saved.unbind()
     elif wanted & ~B3:
         planes = project(_given(x), _given(w1), w2, b1, b2)
 
