@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -21,29 +22,43 @@ COMMON_FLAGS = ["-std=c++20", "-O3", "-DNDEBUG"]
 CXX_FLAGS = [*COMMON_FLAGS, "-g0", "-fvisibility=hidden"]
 NVCC_FLAGS = [*COMMON_FLAGS, "-Xcompiler=-fvisibility=hidden", "-Xptxas=--warn-on-spills"]
 HOPPER_TARGETS = ["-gencode=arch=compute_90a,code=sm_90a"]
-# The driver compiles the PTX for every GPU after sm_90.
-PORTABLE_TARGETS = [
-    "-gencode=arch=compute_80,code=sm_80",
-    "-gencode=arch=compute_90,code=sm_90",
-    "-gencode=arch=compute_90,code=compute_90",
-]
+
+
+def portable_targets(cuda: str) -> list[str]:
+    """Machine code for each known generation, and PTX that the driver compiles for later ones."""
+    generations = (80, 90, 100, 120) if major(cuda) >= 13 else (80, 90)
+    targets = [f"arch=compute_{sm},code=sm_{sm}" for sm in generations]
+    return [f"-gencode={target}" for target in (*targets, "arch=compute_90,code=compute_90")]
 
 
 def sources(*patterns: str) -> list[str]:
     return sorted(str(path.relative_to(ROOT)) for p in patterns for path in ROOT.glob(p))
 
 
-def compiler_wheels(cuda: str) -> str:
-    """The requirement that brings the nvcc of this CUDA version, from 13.0 on."""
-    return f"cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]=={cuda}.*"
+def major(cuda: str) -> int:
+    return int(cuda.split(".")[0])
+
+
+def compiler_wheels(cuda: str) -> list[str]:
+    """The requirements that bring the nvcc of this CUDA version, from 13.0 on.
+
+    They are not extras of cuda-toolkit: pip takes those as met once torch has brought that package.
+    """
+    names = ("nvidia-cuda-nvcc", "nvidia-cuda-crt", "nvidia-nvvm")
+    return [*(f"{name}=={cuda}.*" for name in names), f"nvidia-cuda-cccl=={major(cuda)}.*"]
+
+
+def wheel_folders(cuda: str) -> list[Path]:
+    """Where NVIDIA's wheels are. An isolated build has the runtime and the compiler in two."""
+    folders = (Path(folder, "nvidia", f"cu{major(cuda)}") for folder in sys.path)
+    return [folder for folder in folders if folder.is_dir()]
 
 
 def find_toolkit(cuda: str) -> Path | None:
     """The toolkit that the user named, else the one in NVIDIA's wheels, else the system's."""
     if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
         return Path(home)
-    for folder in sys.path:
-        wheels = Path(folder, "nvidia", f"cu{cuda.split('.')[0]}")
+    for wheels in wheel_folders(cuda):
         if (wheels / "bin/nvcc").exists():
             return wheels
     nvcc = shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
@@ -58,20 +73,17 @@ def find_toolkit(cuda: str) -> Path | None:
 
 def require_toolkit(cuda: str) -> Path:
     """The toolkit, or an exit with the way to get one that fits torch's CUDA version."""
-    major = int(cuda.split(".")[0])
-    fix = (
-        f"Install the CUDA {major} toolkit and run: CUDA_HOME=/usr/local/cuda-{cuda} pip install ."
-    )
-    if major >= 13:
+    fix = f"Install CUDA {cuda} and run: CUDA_HOME=/usr/local/cuda-{cuda} pip install ."
+    if major(cuda) >= 13:
         fix = (
-            f"Run: pip install '{compiler_wheels(cuda)}' && "
+            f"Run: pip install {shlex.join(compiler_wheels(cuda))} && "
             "env -u CUDA_HOME -u CUDA_PATH pip install --no-build-isolation ."
         )
     toolkit = find_toolkit(cuda)
     if toolkit is None or not (toolkit / "bin/nvcc").exists():
         sys.exit(f"xops: found no nvcc{f' in {toolkit}' if toolkit else ''}. {fix}")
     banner = subprocess.check_output([toolkit / "bin/nvcc", "--version"], text=True)
-    if f"release {major}." not in banner:
+    if f"release {major(cuda)}." not in banner:
         release = re.findall(r"release ([\d.]+)", banner)[0]
         sys.exit(
             f"xops: the nvcc in {toolkit} is for CUDA {release}, but this build's torch "
@@ -114,16 +126,21 @@ class BuildKernels(cpp_extension.BuildExtension):
         jobs = job_count(len(os.sched_getaffinity(0)), available_memory())
         os.environ.setdefault("MAX_JOBS", str(jobs))
         (extension,) = self.extensions
+        homes = wheel_folders(cuda) if toolkit in wheel_folders(cuda) else []
+        # Torch's own runtime goes first: the compiler's wheel may have brought a later one.
+        homes.sort(key=lambda home: home == toolkit)
         extension.include_dirs = [
             str(ROOT / "csrc"),
             # Ahead of torch's copy of pybind11, which refuses the stable ABI.
             str(package_folder("pybind11", "pybind11") / "include"),
             str(cutlass_headers()),
+            *(str(home / folder) for home in homes for folder in ("include", "include/cccl")),
             *cpp_extension.include_paths("cuda"),
         ]
-        extension.library_dirs = [*cpp_extension.library_paths("cuda"), str(toolkit / "lib")]
+        libraries = (str(home / "lib") for home in homes)
+        extension.library_dirs = [*libraries, *cpp_extension.library_paths("cuda")]
         # NVIDIA's wheels hold the runtime under its versioned name alone.
-        runtime = f":libcudart.so.{cuda.split('.')[0]}"
+        runtime = f":libcudart.so.{major(cuda)}"
         extension.libraries = ["torch_cpu", "torch_cuda", runtime]
         super().run()
 
@@ -150,13 +167,13 @@ def extension_options() -> dict[str, Any]:
         define_macros=[("TORCH_TARGET_VERSION", "0x020b000000000000"), ("USE_CUDA", None)],
         language="c++",
     )
-    flags: Any = {"cxx": CXX_FLAGS, "nvcc": NVCC_FLAGS + PORTABLE_TARGETS}
+    flags: Any = {"cxx": CXX_FLAGS, "nvcc": NVCC_FLAGS + portable_targets(cuda)}
     extension.extra_compile_args = flags
-    fetch_compiler = find_toolkit(cuda) is None and int(cuda.split(".")[0]) >= 13
+    fetch_compiler = find_toolkit(cuda) is None and major(cuda) >= 13
     return {
         "ext_modules": [extension],
         "cmdclass": {"build_ext": BuildKernels},
-        "setup_requires": [compiler_wheels(cuda)] if fetch_compiler else [],
+        "setup_requires": compiler_wheels(cuda) if fetch_compiler else [],
     }
 
 

@@ -47,14 +47,14 @@ def test_the_compiler_in_nvidias_wheels_is_found(build, tmp_path, monkeypatch):
 def test_without_nvcc_the_build_asks_for_the_wheels(build, monkeypatch):
     monkeypatch.setattr("shutil.which", lambda *_, **__: None)
     monkeypatch.setattr("torch.version.cuda", "13.0")
-    (requirement,) = build["extension_options"]()["setup_requires"]
-    assert re.fullmatch(r"cuda-toolkit\[nvcc,.*\]==13\.0\.\*", requirement)
+    requirements = build["extension_options"]()["setup_requires"]
+    assert {"nvidia-cuda-nvcc==13.0.*", "nvidia-nvvm==13.0.*"} <= set(requirements)
 
 
 def test_another_major_version_stops_with_the_fix(build, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(toolkit(tmp_path, "12.8")))
     with pytest.raises(
-        SystemExit, match=r"CUDA 12\.8, but .* CUDA 13\.0\. Run: pip install 'cuda-"
+        SystemExit, match=r"CUDA 12\.8, but .* CUDA 13\.0\. Run: pip install 'nvidia-"
     ):
         build["require_toolkit"]("13.0")
 
