@@ -41,15 +41,6 @@ def test_shapes(device, dtype, function, t, d, h, o):
     check_mlp(device, dtype, function, t=t, d=d, h=h, o=o)
 
 
-@pytest.mark.parametrize("trained", [NAMES, ("w3",), ("x", "b2")], ids=str)
-@pytest.mark.parametrize("autocast", [None, torch.float16])
-def test_an_odd_width_with_many_tokens(device, trained, autocast):
-    """The portable tier widens H for these."""
-    inputs = mlp_inputs(device, t=300, h=77, trained=trained)
-    assert_matches(xops.swiglu, eager_swiglu, inputs, autocast=autocast)
-    assert_matches(xops.swiglu_packed, eager_packed, pack(inputs), autocast=autocast)
-
-
 @pytest.mark.parametrize("narrow", ["d", "h", "o"])
 def test_width_one(device, narrow):
     check_mlp(device, **{"o": 64, narrow: 1})

@@ -12,13 +12,15 @@ import xops
 from tests.support import (
     NAMES,
     check_mlp,
+    eager_packed,
     eager_silu_mul,
     eager_swiglu,
     mlp_inputs,
+    pack,
     run_python,
     step,
 )
-from xops.testing import assert_accurate, limit_tier
+from xops.testing import assert_accurate, assert_matches, limit_tier
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 recomputing = functools.partial(xops.swiglu, recompute=True)
@@ -57,11 +59,13 @@ def test_model_shapes(t, d, h, autocast):
 
 
 @pytest.mark.usefixtures("_tier")
-@pytest.mark.parametrize("trained", [("x",), ("w1", "b2"), ("w3",), ("b1", "b3")], ids="-".join)
-@pytest.mark.parametrize("offload", [False, True])
-def test_an_odd_width_that_cublas_gets_widened(trained, offload):
+@pytest.mark.parametrize("trained", [NAMES, ("x", "b2"), ("w1",), ("w3",), ("b1",)], ids="-".join)
+@pytest.mark.parametrize(("autocast", "offload"), [(None, False), (torch.float16, True)])
+def test_an_odd_width_that_the_portable_tier_widens(trained, autocast, offload):
+    inputs = mlp_inputs("cuda", t=1370, d=1024, h=2730, trained=trained)
     with torch.autograd.graph.save_on_cpu() if offload else contextlib.nullcontext():
-        check_mlp("cuda", t=1370, d=1024, h=2730, trained=trained)
+        assert_matches(xops.swiglu, eager_swiglu, inputs, autocast=autocast)
+        assert_matches(xops.swiglu_packed, eager_packed, pack(inputs), autocast=autocast)
 
 
 @pytest.mark.usefixtures("_tier")
