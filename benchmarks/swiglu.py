@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import gc
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -64,6 +65,7 @@ def choose_cases(args: argparse.Namespace) -> list[Case]:
 
 def measure(case: Case, names: list[str], device: str, rounds: int) -> Iterator[report.Result]:
     torch.compiler.reset()
+    gc.collect()  # or the last case's tensors are freed while this one's peak is taken
     problem = contenders.Problem(case, device)
     passes = {name: problem.jobs(name) for name in names}
     for step in case.passes:

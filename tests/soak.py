@@ -21,6 +21,7 @@ from xops.testing import assert_all_accurate, evaluate, limit_tier
 
 POISON = 0xFF  # NaN in every floating-point type, so that an unwritten or stray element shows
 GUARD = 512
+ELEMENTS = 24_000_000  # in a case's largest matrix over all draws; each costs some 400 bytes
 
 
 class Arena:
@@ -95,6 +96,9 @@ def run_case(seed):
     options = {"approximate": approximate} if approximate else {}
     act = functools.partial(F.gelu, **options) if approximate else F.silu
     t, d, h, o = draw.choice((1, size(300), size(6000))), size(1500), size(3000), size(1500)
+    draws = support.draws_for(d, h, o)
+    t = min(t, ELEMENTS // (4 * draws * max(d, h, o)))
+    most_draws = ELEMENTS // max(t * max(d, h, o), h * max(d, o))
     kind = draw.choice(("mlp", "mlp", "mlp", "packed", "mul", "sum"))
     mlp = {
         "biases": draw.sample(support.BIASES, draw.randint(0, 3)),
@@ -147,10 +151,9 @@ def run_case(seed):
 
     # Among thousands of comparisons of two random errors, a few exceed the rule by chance. Such a
     # case gets more draws, and the same rule then judges them together with the one that missed.
-    draws = support.draws_for(d, h, o)
     if first := miss(draws):
         print(f"drawing more for {first}", flush=True)
-    return first and miss(draws * (31 if max(t, d, o) * h < 1e6 else 3))
+    return first and miss(min(32 * draws, most_draws) - draws)
 
 
 def main():
@@ -158,7 +161,7 @@ def main():
     parser.add_argument("--cases", type=int, default=2000)
     parser.add_argument("--first", type=int, default=0, help="the seed of the first case")
     args = parser.parse_args()
-    arena = Arena(10 << 30)
+    arena = Arena(12 << 30)
     failures, live_counts = 0, []
     for seed in range(args.first, args.first + args.cases):
         if failure := run_case(seed):

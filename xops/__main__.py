@@ -71,6 +71,8 @@ def main() -> None:
     print(f"device  {torch.cuda.get_device_name() if gpu else 'CPU (no CUDA GPU was found)'}")
     print(f"build   {describe_build()}")
     print(f"tier    {xops.explain(*inputs.values())}")
+    # Eager's backward warns if it is the first to use the GPU on autograd's thread.
+    step_time(xops.swiglu, list(inputs.values()), steps=1)
     assert_matches(xops.swiglu, eager_swiglu, dict(inputs))
     print("check   SwiGLU's output and gradients agree with float64")
 
