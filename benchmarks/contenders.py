@@ -1,7 +1,6 @@
 """xops and its peers, each set up to run one case in the way that suits it best."""
 
 import functools
-import importlib.util
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,12 +11,11 @@ from torch import Tensor
 
 import xops
 from benchmarks.cases import PRECISIONS, Case
+from benchmarks.peers import PEERS
 from benchmarks.timing import Job
 
-PEERS = ("eager", "compile", "liger", "quack")
 DEFAULT = ("xops", *PEERS, "gemms")
-CHOICES = (
-    *DEFAULT,
+OTHERS = (
     "xops-packed",
     "xops-module",
     "xops-compile",
@@ -25,14 +23,7 @@ CHOICES = (
     "xops-geglu",
     "xops-geglu-tanh",
 )
-_PACKAGES = {"liger": "liger_kernel", "quack": "quack"}
 _COLD_BYTES = 256 << 20  # five times an H100's L2
-
-
-def installed(name: str) -> bool:
-    if name not in _PACKAGES:
-        return True
-    return torch.cuda.is_available() and importlib.util.find_spec(_PACKAGES[name]) is not None
 
 
 def eager(

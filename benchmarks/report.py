@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch.utils import benchmark
 
-from benchmarks.contenders import PEERS
+from benchmarks.peers import PEERS
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Result:
     step: str  # one of cases.PASSES
     rounds: dict[str, list[float]]  # microseconds, by contender
     peak_mib: dict[str, float]
+    least_bytes: int | None = None
 
     def median(self, name: str) -> float:
         return statistics.median(self.rounds[name])
@@ -45,6 +46,8 @@ def print_tables(results: list[Result]) -> None:
         ratios = (result.speed_up(*names) for names in (["eager"], PEERS, ["gemms"]))
         eager, peer, gemms = ("-" if ratio is None else f"{ratio:.2f}" for ratio in ratios)
         peaks = ", ".join(f"{name} {peak:.0f}" for name, peak in result.peak_mib.items())
+        if result.least_bytes and "xops" in result.rounds:
+            peaks += f"   xops moves {result.least_bytes / result.median('xops') / 1e6:.2f} TB/s"
         print(f"{result.case:<36} {result.step:<9}{eager:>7}{peer:>11}{gemms:>7}   {peaks}")
 
 
@@ -53,7 +56,7 @@ def write_json(results: list[Result], machine: str, path: Path) -> None:
     path.write_text(json.dumps(report) + "\n")
 
 
-def draw_chart(results: list[Result], machine: str, path: Path) -> None:
+def draw_chart(results: list[Result], title: str, machine: str, path: Path) -> None:
     """Each contender's speed relative to eager, for training steps if there are any."""
     from matplotlib.figure import Figure
 
@@ -78,7 +81,7 @@ def draw_chart(results: list[Result], machine: str, path: Path) -> None:
     axes.set_yticks(range(len(shown)), [result.case for result in shown])
     axes.invert_yaxis()
     axes.set_xlabel("speed relative to eager PyTorch")
-    axes.set_title(f"SwiGLU {'training step' if step == 'both' else step}, T x D x H\n{machine}")
+    axes.set_title(f"{title}: {'training step' if step == 'both' else step}\n{machine}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="upper right")
     figure.savefig(path, dpi=110)

@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from benchmarks.cases import Case
 from benchmarks.contenders import Problem
-from benchmarks.swiglu import shape
+from benchmarks.runner import shape
 from xops import _C
 from xops._ops import gated_mlp
 

@@ -49,7 +49,9 @@ void bind_planner(py::module_& m) {
   py::enum_<Kind>(m, "Kind")
       .value("linear", Kind::kLinear)
       .value("gate_up", Kind::kGateUp)
-      .value("gate_up_grad", Kind::kGateUpGrad);
+      .value("gate_up_grad", Kind::kGateUpGrad)
+      .value("live", Kind::kLive)
+      .value("softmax", Kind::kSoftmax);
   py::enum_<Shared>(m, "Shared")
       .value("none", Shared::kNone)
       .value("a", Shared::kA)

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 
 import xops
 from tests import support
+from xops.functional import cross_entropy
 from xops.testing import assert_all_accurate, evaluate, limit_tier
 
 POISON = 0xFF  # NaN in every floating-point type, so that an unwritten or stray element shows
@@ -99,7 +100,7 @@ def run_case(seed):
     draws = support.draws_for(d, h, o)
     t = min(t, ELEMENTS // (4 * draws * max(d, h, o)))
     most_draws = ELEMENTS // max(t * max(d, h, o), h * max(d, o))
-    kind = draw.choice(("mlp", "mlp", "mlp", "packed", "mul", "sum"))
+    kind = draw.choice(("mlp", "mlp", "mlp", "packed", "mul", "sum", "norm", "rope", "loss"))
     mlp = {
         "biases": draw.sample(support.BIASES, draw.randint(0, 3)),
         "trained": draw.choice((support.NAMES, draw.sample(support.NAMES, draw.randint(0, 4)))),
@@ -107,7 +108,22 @@ def run_case(seed):
     }
     layouts, recompute = (layout(), layout()), draw.random() < 0.25
 
+    pairs, interleaved = min(size(128), (d + 1) // 2), draw.random() < 0.5
+    rope = {"length": 1 + t // 64, "heads": (1 + h % 7, 1 + o % 3), "rotary": 2 * pairs}
+    rope |= {"width": 2 * pairs + draw.choice((0, 0, 5, 16)), "q": layouts[0], "cos": layouts[1]}
+    loss = draw.choice(({}, {}, {"softcap": 4.0}, {"label_smoothing": 0.1}))
+    ignored = draw.choice((0, 0.5, 0.9))
+    cross_entropy.WORKSPACE_BYTES = draw.choice((1 << 30, max(1 << 16, t * (d + h))))
+
     def make():
+        if kind == "norm":
+            return support.norm_inputs("cuda", dtype, (t, h), x=layouts[0], residual=layouts[1])
+        if kind == "rope":
+            return support.rope_inputs("cuda", dtype, **rope)
+        if kind == "loss":
+            return support.loss_inputs(
+                "cuda", dtype, t, d, h, ignored, x=layouts[0], weight=layouts[1]
+            )
         if kind == "mlp":
             return support.mlp_inputs("cuda", dtype, t, d, h, o, **mlp)
         if kind == "packed":
@@ -134,6 +150,11 @@ def run_case(seed):
             functools.partial(support.eager_silu_mul, act=act),
         ),
         "sum": (xops.gemm_fused_operand_sum, support.eager_operand_sum),
+        "norm": (support.fused_norm, support.eager_norm),
+        "rope": [
+            functools.partial(f, interleaved=interleaved) for f in (xops.rope, support.eager_rope)
+        ],
+        "loss": support.both_losses(reduction="none", **loss),
     }[kind]
     tier = draw.choice(("hopper", "hopper", "hopper", "portable"))
     label = f"case {seed}, {kind} {t}x{d}x{h}x{o} {dtype} {autocast} {approximate} {tier}"

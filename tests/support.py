@@ -37,6 +37,52 @@ def eager_operand_sum(a, b):
     return product, a.to(product.dtype).sum(1, dtype=product.dtype)
 
 
+def widen(x):
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def fused_norm(x, weight, residual=None, eps=1e-6, offset=0.0):
+    return xops.rms_norm(x, weight, eps, offset=offset, residual=residual)
+
+
+def eager_norm(x, weight, residual=None, eps=1e-6, offset=0.0):
+    total = x if residual is None else x + residual
+    wide = widen(total)
+    y = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)
+    y = (y if weight is None else y * (offset + widen(weight))).to(total.dtype)
+    return y if residual is None else (y, total)
+
+
+def eager_rope(q, k, cos, sin, interleaved=False):
+    rotary = cos.shape[-1]
+    columns = torch.arange(rotary, device=q.device)
+    partners = columns ^ 1 if interleaved else (columns + rotary // 2) % max(1, rotary)
+
+    def rotate(x):
+        turned = torch.where(columns < partners, -x[..., partners], x[..., partners])
+        rotated = x[..., :rotary] * cos[:, None] + turned * sin[:, None]
+        return torch.cat([widen(rotated), widen(x[..., rotary:])], dim=-1).to(x.dtype)
+
+    return rotate(q), rotate(k)
+
+
+def both_losses(logit_scale=1.0, softcap=None, **options):
+    """The fused and the eager loss, as functions of x, weight, bias and target."""
+
+    def fused(x, weight, bias, target):
+        return xops.linear_cross_entropy(
+            x, weight, target, bias=bias, logit_scale=logit_scale, softcap=softcap, **options
+        )
+
+    def eager(x, weight, bias, target):
+        logits = widen(F.linear(x.reshape(-1, x.shape[-1]), weight, bias)) * logit_scale
+        logits = softcap * torch.tanh(logits / softcap) if softcap else logits
+        loss = F.cross_entropy(logits, target.flatten(), **options)
+        return loss.view(target.shape) if loss.dim() else loss
+
+    return fused, eager
+
+
 def tensor(shape, device, dtype=torch.bfloat16, layout="contiguous", scale=1.0, grad=True):
     """A random leaf. Whatever lies between its elements is NaN, so a stray read shows."""
     values = (torch.randn(shape, device=device) * scale).to(dtype)
@@ -77,6 +123,52 @@ def mlp_inputs(
         else None
         for name, shape in shapes.items()
     }
+
+
+def norm_inputs(device, dtype, shape, trained=("x", "weight", "residual"), **layouts):
+    """There is a residual if it is given a layout."""
+    layouts = {"x": "contiguous", "weight": "contiguous", **layouts}
+    shapes = {"x": shape, "weight": shape[-1:], "residual": shape}
+    return {
+        name: tensor(size, device, dtype, layouts[name], grad=name in trained)
+        for name, size in shapes.items()
+        if layouts.get(name)
+    }
+
+
+def rope_inputs(
+    device, dtype=torch.bfloat16, length=19, heads=(5, 2), width=32, rotary=None, samples=2,
+    trained=("q", "k"), **layouts,
+):  # fmt: skip
+    """Every element of cos and sin is drawn on its own, so that a wrong index shows."""
+    table = (samples, length, width if rotary is None else rotary)
+    q, k = ((2, count, length, width) for count in heads)
+    return {
+        name: tensor(shape, device, dtype, layouts.get(name, "contiguous"), grad=name in trained)
+        for name, shape in {"q": q, "k": k, "cos": table, "sin": table}.items()
+    }
+
+
+def loss_inputs(
+    device, dtype=torch.bfloat16, t=150, d=64, v=341, ignored=0.3,
+    trained=("x", "weight", "bias"), **layouts,
+):  # fmt: skip
+    """A layout of None leaves the bias out."""
+    leading = t if isinstance(t, tuple) else (t,)
+    layouts = dict.fromkeys(("x", "weight", "bias"), "contiguous") | layouts
+    sizes = {"x": ((*leading, d), 1.0), "weight": ((v, d), 2 * d**-0.5), "bias": ((v,), 1.0)}
+    inputs = {
+        name: layouts[name] and tensor(shape, device, dtype, layouts[name], scale, name in trained)
+        for name, (shape, scale) in sizes.items()
+    }
+    labels = torch.randint(v, leading, device=device)
+    return inputs | {"target": labels.where(torch.rand(leading, device=device) >= ignored, -100)}
+
+
+def check_loss(device, dtype=torch.bfloat16, options=(), autocast=None, draws=8, **sizes):
+    """A reduced loss is one element, so it takes several draws."""
+    inputs = [loss_inputs(device, dtype, **sizes) for _ in range(draws)]
+    assert_matches(*both_losses(**dict(options)), *inputs, autocast=autocast)
 
 
 def pack(inputs, join=torch.cat):

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from benchmarks import contenders
+from benchmarks import contenders, rows
 from benchmarks.cases import PASSES, Case, random_cases
 from tests.support import run_python
 
@@ -35,3 +35,27 @@ def test_tables_json_and_chart(tmp_path):
     assert all(list(result["rounds"]) == names for result in results)
     assert all(f"- {step} -" in tables for step in PASSES)
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("text", ["silu_mul:5x16", "add_rms_norm:5x16", "rope:2x5x3x1x16"])
+def test_row_contenders_compute_the_same_gradients(text):
+    name, sizes = rows.case(text)
+
+    def gradients(contender):
+        torch.manual_seed(0)
+        return rows.jobs(rows.OPS[name], sizes, contender)["both"](1)()
+
+    torch.testing.assert_close(gradients("xops"), gradients("eager"), rtol=2**-6, atol=2**-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("module", "options", "expected"),
+    [
+        ("rows", "--shape rms_norm:8x32 --contenders xops eager", "TB/s"),
+        ("loss", "--shape 8x16x41 --ignored 0.5 --contenders xops eager gemms", "8x16x41 bf16"),
+    ],
+)
+def test_the_other_benchmarks_run(module, options, expected):
+    result = run_python("-m", f"benchmarks.{module}", "--rounds", "1", *options.split())
+    assert expected in result.stdout

@@ -14,6 +14,8 @@ class Kind(enum.Enum):
     linear = 0
     gate_up = 1
     gate_up_grad = 2
+    live = 3
+    softmax = 4
 
 class Shared(enum.Enum):
     none = 0

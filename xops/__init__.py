@@ -1,17 +1,25 @@
 """Fused CUDA kernels for the hot path of a transformer, as PyTorch ops."""
 
+from xops.functional.cross_entropy import linear_cross_entropy
 from xops.functional.explain import explain
 from xops.functional.gated_mlp import geglu, swiglu, swiglu_packed
 from xops.functional.gated_mul import gelu_mul, silu_mul
 from xops.functional.operand_sum import gemm_fused_operand_sum
+from xops.functional.rms_norm import rms_norm
+from xops.functional.rope import rope
+from xops.nn.rms_norm import RMSNorm
 from xops.nn.swiglu import SwiGLU
 
 __all__ = [
+    "RMSNorm",
     "SwiGLU",
     "explain",
     "geglu",
     "gelu_mul",
     "gemm_fused_operand_sum",
+    "linear_cross_entropy",
+    "rms_norm",
+    "rope",
     "silu_mul",
     "swiglu",
     "swiglu_packed",

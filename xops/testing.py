@@ -54,7 +54,10 @@ def evaluate(
     upstream: list[Tensor] = []
 
     def run(f: Function, exactly: bool = False) -> list[Tensor]:
-        values = {name: value.double() if exactly else value for name, value in given.items()}
+        values = {
+            name: value.double() if exactly and value.is_floating_point() else value
+            for name, value in given.items()
+        }
         with torch.autocast(device, autocast, enabled=autocast is not None):
             result = f(*map(values.get, inputs))
         outputs = [result] if isinstance(result, Tensor) else list(result)

@@ -41,6 +41,16 @@ void launch(void (*kernel)(Params), const Params& params, LaunchShape shape, con
              "launching a kernel");
 }
 
+inline constexpr int kRegistersInSm = 65536;
+
+// For each thread.
+template <class Params>
+int registers_of(void (*kernel)(Params)) {
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel), "reading a kernel's attributes");
+  return attributes.numRegs;
+}
+
 // Returns once all earlier work on the stream is complete and visible, and lets the next kernel
 // begin its own set-up.
 __device__ __forceinline__ void await_previous_kernel() {

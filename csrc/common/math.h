@@ -1,7 +1,6 @@
 // Integer helpers for host and device code.
 #pragma once
 
-#include <bit>
 #include <cstdint>
 
 #ifdef __CUDACC__
@@ -26,9 +25,9 @@ XOPS_HOST_DEVICE constexpr auto round_up(A a, B b) {
 class Divisor {
  public:
   Divisor() = default;
-  explicit Divisor(uint32_t value)
+  XOPS_HOST_DEVICE explicit Divisor(uint32_t value)
       : value_(value),
-        shift_(31 + std::bit_width(value - 1)),
+        shift_(31 + bit_width(value - 1)),
         factor_(ceil_div(uint64_t{1} << shift_, value)) {}
 
   // Returns the quotient and leaves the remainder in `number`.
@@ -39,6 +38,10 @@ class Divisor {
   }
 
  private:
+  static XOPS_HOST_DEVICE uint32_t bit_width(uint32_t value) {
+    return value ? 32 - __builtin_clz(value) : 0;
+  }
+
   uint32_t value_, shift_, factor_;
 };
 

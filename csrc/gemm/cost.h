@@ -39,8 +39,14 @@ inline double overlapped(double a, double b) {
   return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b));
 }
 
+inline bool writes_floats(const Shape& shape, const Grid& grid) {
+  return shape.float_out || grid.splits > 1;
+}
+
 inline double epilogue_time(Kind kind, const Tile& tile, const Shape& shape, const Grid& grid) {
-  const double weights[] = {grid.splits > 1 ? 2.0 : 1.0, kGateUpWeight, kGateUpGradWeight};
+  const double plain = writes_floats(shape, grid) ? 2 : 1;
+  const double weights[kKindCount] = {plain, kGateUpWeight, kGateUpGradWeight, plain,
+                                      kGateUpWeight};
   const double rows = std::min<double>(tile.m, shape.m);
   return weights[static_cast<int>(kind)] * tile.n *
          (kWrite * rows + kIssue * tile.warpgroup_rows());
@@ -61,23 +67,23 @@ inline double mainloop_time(const Tile& tile, const Shape& shape, const Grid& gr
 }
 
 // Whether a tile's epilogue runs beside the next tile's products.
-inline bool hides_epilogue(Kind kind, const Tile& tile, const Grid& grid) {
-  return tile.pingpong || (kind == Kind::kLinear && tile.n > 128 && grid.splits == 1);
+inline bool hides_epilogue(Kind kind, const Tile& tile, const Shape& shape, const Grid& grid) {
+  return tile.pingpong || (is_plain(kind) && tile.defers() && !writes_floats(shape, grid));
 }
 
 inline double unit_time(Kind kind, const Tile& tile, const Shape& shape, const Grid& grid,
                         double busy) {
   const double mainloop = mainloop_time(tile, shape, grid, busy);
   const double epilogue = epilogue_time(kind, tile, shape, grid);
-  return hides_epilogue(kind, tile, grid) ? overlapped(mainloop, kBeside * epilogue)
-                                          : mainloop + epilogue;
+  return hides_epilogue(kind, tile, shape, grid) ? overlapped(mainloop, kBeside * epilogue)
+                                                 : mainloop + epilogue;
 }
 
 // `longest` is the sum of the unit times of the worker with the most to do.
 inline double launch_time(Kind kind, const Tile& tile, std::span<const Shape> shapes,
                           const Plan& plan, double busy, double longest) {
   const double weights = kind == Kind::kGateUp ? 2 : 1;
-  const double result_bytes = kind == Kind::kLinear ? 2 : kind == Kind::kGateUp ? 6 : 10;
+  const double result_bytes = kind == Kind::kGateUp ? 6 : kind == Kind::kGateUpGrad ? 10 : 2;
   double b_bytes = 0, written = 0, partial_bytes = 0;
   for (size_t p = 0; p < shapes.size(); ++p) {
     const Shape& s = shapes[p];
@@ -91,7 +97,9 @@ inline double launch_time(Kind kind, const Tile& tile, std::span<const Shape> sh
   const Grid& grid = plan.schedule.grids[0];
   const double mainloop = mainloop_time(tile, shape, grid, busy);
   const double epilogue = epilogue_time(kind, tile, shape, grid);
-  double work = longest + (hides_epilogue(kind, tile, grid) ? std::min(mainloop, epilogue) : 0);
+  double work =
+      longest + (hides_epilogue(kind, tile, shape, grid) ? std::min(mainloop, epilogue) : 0);
+  if (shape.live_m) work += mainloop / 2;  // what an unknown last round wastes on average
   if (shapes.size() == 1) {
     if (tile.pingpong) {
       // However well the two overlap, each warpgroup has to get through its own tiles.

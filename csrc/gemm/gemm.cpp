@@ -31,12 +31,29 @@ Shape shape_of(const LinearArgs& args) {
   return shape;
 }
 
+Shape shape_of(const LiveArgs& args) {
+  Shape shape = shape_of(args.terms[0].a, args.terms[0].b);
+  shape.live_m = !args.extent.is_k;
+  shape.float_out = args.out.dtype == DType::kFloat32;
+  return shape;
+}
+
+Shape shape_of(const SoftmaxArgs& args) { return shape_of(args.x, args.weight); }
+
 Shape shape_of(const GateUpArgs& args) { return shape_of(args.x, args.w1); }
 
 Shape shape_of(const GateUpGradArgs& args) { return shape_of(args.dy, args.w3.t()); }
 
 void run(std::span<const LinearArgs> problems, const Plan& plan, const Stream& stream) {
   run_typed<void>(problems[0].terms[0].a.dtype, problems, plan, stream);
+}
+
+void run(std::span<const LiveArgs> problems, const Plan& plan, const Stream& stream) {
+  run_typed<void>(problems[0].terms[0].a.dtype, problems, plan, stream);
+}
+
+void run(const SoftmaxArgs& args, const Plan& plan, const Stream& stream) {
+  run_typed<void>(args.x.dtype, std::span(&args, 1), plan, stream);
 }
 
 void run(const GateUpArgs& args, Activation activation, const Plan& plan, const Stream& stream) {

@@ -10,6 +10,8 @@
 #include "common/activation.h"
 #include "common/device.h"
 #include "common/matrix.h"
+#include "common/softmax.h"
+#include "gemm/live_schedule.h"
 #include "gemm/planner.h"
 
 namespace xops::gemm {
@@ -29,6 +31,31 @@ struct LinearArgs {
   Matrix bias;              // optional
   Matrix a_sum;             // optional; the operands' dtype or fp32
   bool accumulate = false;  // adds to what `out` holds, which is then fp32
+};
+
+// One term without an operand sum, whose M or K is the live rows of a chunk. With M, the other rows
+// of `out` are undefined. With K, both operands hold zeros from there to a multiple of kTileK.
+// It can also accumulate in 16 bits.
+struct LiveArgs : LinearArgs {
+  static constexpr Kind kKind = Kind::kLive;
+  LiveExtent extent;
+};
+
+// The softmax over the logits of x weight' + bias, for the live rows and without each row's label.
+//
+// Exponentials are taken from a base that is known beforehand, the label's logit, so that all tiles
+// of a row agree on it and nothing has to go over them again. Only a tile with a far larger logit
+// takes that as its base.
+struct SoftmaxArgs {
+  static constexpr Kind kKind = Kind::kSoftmax;
+  Live live;
+  Matrix x, weight;
+  Matrix bias;  // optional
+  LogitMap map;
+  const int* labels;
+  const float* label_logits;
+  Matrix exponentials;       // optional, padded; each times the cap's slope
+  PartialSoftmax* partials;  // [columns of tiles, rows]
 };
 
 // gate = x w1' + b1, up = x w2' + b2, hidden = act(gate) * up.
@@ -52,10 +79,14 @@ struct GateUpGradArgs {
 };
 
 Shape shape_of(const LinearArgs& args);
+Shape shape_of(const LiveArgs& args);
+Shape shape_of(const SoftmaxArgs& args);
 Shape shape_of(const GateUpArgs& args);
 Shape shape_of(const GateUpGradArgs& args);
 
 void run(std::span<const LinearArgs> problems, const Plan& plan, const Stream& stream);
+void run(std::span<const LiveArgs> problems, const Plan& plan, const Stream& stream);
+void run(const SoftmaxArgs& args, const Plan& plan, const Stream& stream);
 void run(const GateUpArgs& args, Activation activation, const Plan& plan, const Stream& stream);
 void run(const GateUpGradArgs& args, Activation activation, const Plan& plan, const Stream& stream);
 

@@ -7,6 +7,7 @@
 #include "gemm/epilogues/gate_up.cuh"
 #include "gemm/epilogues/gate_up_grad.cuh"
 #include "gemm/epilogues/linear.cuh"
+#include "gemm/epilogues/softmax.cuh"
 #include "gemm/kernel.cuh"
 
 namespace xops::gemm {

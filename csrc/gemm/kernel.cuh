@@ -8,6 +8,7 @@
 //   kCanSumA, summed_blocks()   over which blocks of K a tile also sums the rows of A
 //   begin(), finish()           each warp's work before and after the products of a tile
 //   kDefers, resume()           a step of what finish() left for later, or false if there is none
+//   kLive, Params::extent       the size that only the device knows, if there is one
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -27,9 +28,9 @@ struct KernelParams {
   typename Epilogue::Params problems[Epilogue::kProblems];
 };
 
-template <class T, class Config, class Storage, class Epilogue>
-__device__ __forceinline__ void consume(Storage& storage, const KernelParams<Epilogue>& params,
-                                        int warp) {
+template <class T, class Config, class Storage, class AnySchedule, class Epilogue>
+__device__ __forceinline__ void consume(Storage& storage, const AnySchedule& schedule,
+                                        const KernelParams<Epilogue>& params, int warp) {
   const int warpgroup = warp / 4;
   const int warp_row = (Config::kPingpong ? 0 : warpgroup * Config::kWarpgroupRows) + warp % 4 * 16;
   Mainloop<T, Config, Storage, Epilogue::kCanSumA> mainloop(storage, warpgroup,
@@ -40,7 +41,7 @@ __device__ __forceinline__ void consume(Storage& storage, const KernelParams<Epi
     return false;
   };
   int owner = 1;
-  params.schedule.for_each_tile(blockIdx.x, [&](const TileIndex& tile) {
+  schedule.for_each_tile(blockIdx.x, [&](const TileIndex& tile) {
     const int k_blocks = tile.k_end - tile.k_begin;
     owner ^= 1;
     if (Config::kPingpong && owner != warpgroup) return mainloop.skip(k_blocks);
@@ -78,6 +79,19 @@ __global__ void __launch_bounds__(kThreads, 1)
     storage.ones[threadIdx.x % 64] = pack<T>(1.0f, 1.0f);
     cute::tma_store_fence();
   }
+  if constexpr (Epilogue::kLive) {
+    if (warp == 1 && cute::elect_one_sync()) {
+      static_cast<Schedule&>(storage.live) = params.schedule;
+      await_previous_kernel();
+      storage.live.shrink(params.problems[0].extent, Config::kM);
+    }
+  }
+  const auto& schedule = [&]() -> const auto& {
+    if constexpr (Epilogue::kLive)
+      return storage.live;
+    else
+      return params.schedule;
+  }();
   if (params.schedule.cluster == 1)
     __syncthreads();
   else
@@ -86,14 +100,15 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
     if (warp == 0 && cute::elect_one_sync())
-      produce<false, Config>(storage, params.schedule, params.problems);
+      produce<false, Config>(storage, schedule, params.problems);
     if (warp == 1 && cute::elect_one_sync())
-      produce<true, Config>(storage, params.schedule, params.problems);
-    if (warp == 2 && cute::elect_one_sync()) prefetch_first_tile(params.schedule, params.problems);
+      produce<true, Config>(storage, schedule, params.problems);
+    if (!Epilogue::kLive && warp == 2 && cute::elect_one_sync())
+      prefetch_first_tile(params.schedule, params.problems);
   } else {
     cutlass::arch::warpgroup_reg_alloc<232>();
     await_previous_kernel();
-    consume<T, Config>(storage, params, warp - 4);
+    consume<T, Config>(storage, schedule, params, warp - 4);
   }
 }
 

@@ -7,6 +7,7 @@
 #include <cute/arch/copy_sm90_desc.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
+#include "gemm/live_schedule.h"
 #include "gemm/tiles.h"
 
 namespace xops::gemm {
@@ -22,6 +23,7 @@ inline constexpr int kPanelBytes = 64 * kRowBytes;  // 64 rows of A or B, for al
 // A Tile as a type.
 template <int M, int N, bool Pingpong>
 struct TileConfig {
+  static constexpr Tile kTile = {M, N, Pingpong};
   static constexpr int kM = M, kN = N;
   static constexpr bool kPingpong = Pingpong;
   static constexpr int kWarpgroupRows = Pingpong ? M : M / 2;
@@ -62,6 +64,8 @@ struct SharedStorage {
   LoadBarrier full[kStages];  // the stage's bytes have landed
   Barrier empty[kStages];     // each warp of the cluster that reads the stage is done with it
   Barrier turn[2];            // ping-pong: this warpgroup may start its products
+
+  LiveSchedule live;
 
   __device__ void init_barriers(int cluster) {
     for (int s = 0; s < kStages; ++s) {

@@ -12,6 +12,9 @@
 namespace xops::gemm {
 namespace {
 
+// The loss, which has a limit on its memory, keeps this much for the parts of a split product.
+constexpr double kLivePartBytes = 136 << 20;
+
 struct Candidate {
   Kind kind;
   int tile_index;
@@ -64,7 +67,7 @@ Grid make_grid(const Shape& shape, const Candidate& c, const Constraints& constr
   grid.units_n = ceil_div(tiles_n, grid.shared == Shared::kA ? 2 : 1);
   const int splits = constraints.splits.value_or(ceil_div(shape.k_blocks, c.max_k_blocks));
   grid.k_blocks = shape.k_blocks;
-  grid.k_blocks_per_split = ceil_div(grid.k_blocks, c.kind == Kind::kLinear ? splits : 1);
+  grid.k_blocks_per_split = ceil_div(grid.k_blocks, is_plain(c.kind) ? splits : 1);
   grid.splits = ceil_div(grid.k_blocks, grid.k_blocks_per_split);
   check(int64_t{grid.units_m} * grid.units_n * grid.splits < INT_MAX / kMaxProblems,
         "the product has too many tiles");
@@ -152,13 +155,16 @@ Plan plan(Kind kind, std::span<const Shape> shapes, int sm_count, const Constrai
       if (cluster == 2 && !constraints.shared && shapes[0].m < c.tile().m) continue;
       if (constraints.shared && (constraints.shared == Shared::kNone) != (cluster == 1)) continue;
       for (int splits = 1; splits <= sm_count; splits += 1 + splits / 8) {
+        const double part_bytes = 4.0 * splits * shapes[0].m * shapes[0].n;
+        if (kind == Kind::kLive && splits > 1 && part_bytes > kLivePartBytes) break;
         c.max_k_blocks = ceil_div(longest, splits);
         const Plan candidate = evaluate(c, shapes, sm_count, constraints);
         if (!best || candidate.microseconds < best->microseconds) best = candidate;
         // Splitting further helps only while there are few units for each worker.
         const Schedule& s = candidate.schedule;
-        const bool enough = s.runs[s.run_count - 1].end * cluster > 4 * sm_count;
-        if (kind != Kind::kLinear || enough || c.max_k_blocks <= 4) break;
+        const int units_for_each = shapes[0].live_m ? 16 : 4;
+        const bool enough = s.runs[s.run_count - 1].end * cluster > units_for_each * sm_count;
+        if (!is_plain(kind) || enough || c.max_k_blocks <= 4) break;
       }
     }
   }

@@ -18,6 +18,8 @@ struct Shape {
   int64_t m, n;  // of the result
   int64_t k_blocks;
   bool transposed_b = false;  // B is contiguous along N
+  bool live_m = false;        // the device may find fewer rows
+  bool float_out = false;
 
   auto operator<=>(const Shape&) const = default;
 };

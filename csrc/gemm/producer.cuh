@@ -35,8 +35,8 @@ __device__ __forceinline__ void prefetch_first_tile(const Schedule& schedule,
   });
 }
 
-template <bool IsB, class Config, class Storage, class Problem, int Problems>
-__device__ __forceinline__ void produce(Storage& storage, const Schedule& schedule,
+template <bool IsB, class Config, class Storage, class AnySchedule, class Problem, int Problems>
+__device__ __forceinline__ void produce(Storage& storage, const AnySchedule& schedule,
                                         const Problem (&problems)[Problems]) {
   constexpr int kOffset = IsB ? Config::kM * kRowBytes : 0;
 

@@ -37,7 +37,7 @@ struct Grid {
 
   XOPS_HOST_DEVICE int units() const { return units_m * units_n * splits; }
 
-  void set_band(bool of_rows, int width) {
+  XOPS_HOST_DEVICE void set_band(bool of_rows, int width) {
     const int breadth = of_rows ? units_m : units_n;
     band_of_rows = of_rows;
     band = std::min(width, breadth);

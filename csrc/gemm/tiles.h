@@ -7,8 +7,11 @@ namespace xops::gemm {
 
 inline constexpr int kTileK = 64;  // 128 bytes, the span of the shared-memory swizzle
 
-enum class Kind { kLinear, kGateUp, kGateUpGrad };
-inline constexpr int kKindCount = 3;
+enum class Kind { kLinear, kGateUp, kGateUpGrad, kLive, kSoftmax };
+inline constexpr int kKindCount = 5;
+
+// Whether the epilogue only stores the product, so that K can be split.
+constexpr bool is_plain(Kind kind) { return kind == Kind::kLinear || kind == Kind::kLive; }
 
 // One block's accumulator. Its two consumer warpgroups either take half of the rows each
 // (cooperative), or take whole tiles in turn, so that one's epilogue runs beside the other's
@@ -19,6 +22,10 @@ struct Tile {
   bool pingpong;
 
   constexpr int warpgroup_rows() const { return pingpong ? m : m / 2; }
+
+  // An SM takes 2 us to write a large tile. Cooperating warpgroups have nobody to hide that behind,
+  // so they keep a plain product in 16 bits and write it during the next tile's products.
+  constexpr bool defers() const { return !pingpong && m * n > 128 * 128; }
 };
 
 inline constexpr Tile kLinearTiles[] = {
@@ -32,11 +39,18 @@ inline constexpr Tile kGateUpTiles[] = {
 inline constexpr Tile kGateUpGradTiles[] = {
     {128, 192, true}, {128, 128, true}, {128, 128, false}, {64, 128, true}, {128, 64, false},
 };
+inline constexpr Tile kLiveTiles[] = {
+    {128, 256, false},
+    {256, 128, false},
+    {128, 192, true},
+    {128, 128, true},
+};
+inline constexpr Tile kSoftmaxTiles[] = {{128, 192, true}, {128, 128, true}};
 
 constexpr std::span<const Tile> tiles(Kind kind) {
-  if (kind == Kind::kLinear) return kLinearTiles;
-  if (kind == Kind::kGateUp) return kGateUpTiles;
-  return kGateUpGradTiles;
+  const std::span<const Tile> all[kKindCount] = {kLinearTiles, kGateUpTiles, kGateUpGradTiles,
+                                                 kLiveTiles, kSoftmaxTiles};
+  return all[static_cast<int>(kind)];
 }
 
 }  // namespace xops::gemm

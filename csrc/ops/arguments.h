@@ -19,11 +19,17 @@ inline void require(bool condition) {
   check(condition, "the arguments' shapes, dtypes or devices do not fit together");
 }
 
-// `tensor` has these sizes, and the dtype and CUDA device of `first`.
-inline void require_like(const Tensor& first, const Tensor& tensor, const Sizes& sizes) {
+// `tensor` has these sizes, and the CUDA device of `first`.
+inline void require_beside(const Tensor& first, const Tensor& tensor, const Sizes& sizes) {
   require(first.is_cuda() && tensor.is_cuda() &&
           tensor.get_device_index() == first.get_device_index() &&
-          tensor.scalar_type() == first.scalar_type() && std::ranges::equal(tensor.sizes(), sizes));
+          std::ranges::equal(tensor.sizes(), sizes));
+}
+
+// It also has the dtype of `first`.
+inline void require_like(const Tensor& first, const Tensor& tensor, const Sizes& sizes) {
+  require_beside(first, tensor, sizes);
+  require(tensor.scalar_type() == first.scalar_type());
 }
 
 inline void require_like(const Tensor& first, const OptionalTensor& tensor, const Sizes& sizes) {
@@ -42,7 +48,7 @@ Result run_reference(const char* op, const Args&... args) {
   std::array<StableIValue, sizeof...(Args)> stack{torch::stable::detail::from(args)...};
   const std::string name = std::string("xops::_reference_") + op;
   TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(name.c_str(), "", stack.data(), TORCH_ABI_VERSION));
-  return torch::stable::detail::to<Result>(stack[0]);
+  if constexpr (!std::is_void_v<Result>) return torch::stable::detail::to<Result>(stack[0]);
 }
 
 }  // namespace xops

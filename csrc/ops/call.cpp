@@ -58,6 +58,10 @@ Call::Call(const Tensor& first)
 Tensor Call::empty(const Sizes& sizes, DType dtype) const {
   Sizes strides(sizes.size(), 1);
   for (int d = std::ssize(sizes) - 2; d >= 0; --d) strides[d] = strides[d + 1] * sizes[d + 1];
+  return empty(sizes, strides, dtype);
+}
+
+Tensor Call::empty(const Sizes& sizes, const Sizes& strides, DType dtype) const {
   AtenTensorHandle handle;
   if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), shim_dtype(dtype),
                                aoti_torch_device_type_cuda(), stream_.device.index,
@@ -103,14 +107,32 @@ Matrix Call::view(const Tensor& tensor) {
   for (int d = std::ssize(sizes) - 2; d >= 0; --d) {
     if (sizes[d] == 1) continue;
     if (matrix.rows == 1) matrix.row_stride = strides[d];
-    if (strides[d] != matrix.rows * matrix.row_stride) {
-      kept_.push_back(empty(sizes_of(tensor), dtype));
-      torch::stable::copy_(kept_.back(), tensor);
-      return view(kept_.back());
-    }
+    if (strides[d] != matrix.rows * matrix.row_stride) return view(dense_copy(tensor));
     matrix.rows *= sizes[d];
   }
   return matrix;
+}
+
+NumberedRows Call::rows(const Tensor& tensor) {
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  NumberedRows rows{{tensor.data_ptr(), {}, strides.back(), *kernel_dtype(tensor.scalar_type())}};
+  int64_t merged[3] = {1, 1, 1};
+  for (int d = std::ssize(sizes) - 2, level = 0; d >= 0; --d) {
+    if (sizes[d] == 1) continue;
+    if (merged[level] > 1 && strides[d] != merged[level] * rows.strides[level] && ++level == 3) {
+      return this->rows(dense_copy(tensor));
+    }
+    if (merged[level] == 1) rows.strides[level] = strides[d];
+    merged[level] *= sizes[d];
+  }
+  for (int level = 0; level < 2; ++level) rows.sizes[level] = Divisor(merged[level]);
+  return rows;
+}
+
+const Tensor& Call::dense_copy(const Tensor& tensor) {
+  kept_.push_back(empty(sizes_of(tensor), *kernel_dtype(tensor.scalar_type())));
+  torch::stable::copy_(kept_.back(), tensor);
+  return kept_.back();
 }
 
 Tensor Call::borrow(const Matrix& m, bool as_vector) const {

@@ -10,6 +10,7 @@
 
 #include "common/device.h"
 #include "common/matrix.h"
+#include "common/rows.h"
 #include "ops/tier.h"
 
 namespace xops {
@@ -25,6 +26,11 @@ ScalarType scalar_type(DType dtype);
 Tier tier_for(const Tensor& tensor);
 
 Sizes sizes_of(const Tensor& tensor);
+
+template <class T>
+T* data(const Tensor& tensor) {
+  return static_cast<T*>(tensor.data_ptr());
+}
 
 // The tensor's sizes with the last one replaced.
 Sizes with_width(const Tensor& tensor, int64_t width);
@@ -42,11 +48,16 @@ class Call {
   bool hopper() const { return hopper_; }
 
   Tensor empty(const Sizes& sizes, DType dtype) const;
+  Tensor empty(const Sizes& sizes, const Sizes& strides, DType dtype) const;
   // Every row has room for padded() elements, the last one too.
   Tensor empty_padded(const Sizes& sizes, DType dtype) const;
 
   // A padded matrix that lives until release() or the end of the call.
   Matrix scratch(int64_t rows, int64_t cols, DType dtype);
+  template <class T>
+  T* array(int64_t count) {  // likewise
+    return static_cast<T*>(scratch(1, ceil_div(count * sizeof(T), 4), DType::kFloat32).data);
+  }
   void release(const Matrix& scratch);
   size_t scratch_count() const { return kept_.size(); }
   void release_since(size_t count) { kept_.erase(kept_.begin() + count, kept_.end()); }
@@ -55,10 +66,18 @@ class Call {
   Matrix view(const Tensor& tensor);
   Matrix view(const OptionalTensor& tensor) { return tensor ? view(*tensor) : Matrix{}; }
 
+  // The same with up to three strides for the rows.
+  NumberedRows rows(const Tensor& tensor);
+  NumberedRows rows(const OptionalTensor& tensor) {
+    return tensor ? rows(*tensor) : NumberedRows{};
+  }
+
   // A tensor over the matrix's memory, for PyTorch's own kernels. A vector drops its one row.
   Tensor borrow(const Matrix& matrix, bool as_vector = false) const;
 
  private:
+  const Tensor& dense_copy(const Tensor& tensor);
+
   const torch::stable::accelerator::DeviceGuard guard_;
   Stream stream_;
   DType dtype_;

@@ -49,9 +49,4 @@ inline Matrix plane(const Tensor& saved, int index, int64_t width, DType dtype) 
 // GEMMs efficient, and make the cost of adding up weight gradients about 3% of a step.
 inline int64_t efficient_tokens(int64_t h) { return std::max<int64_t>(8192, (1 << 25) / h); }
 
-// The length of equal chunks of about `most` tokens or fewer, in whole pairs of tiles.
-inline int64_t chunk_length(int64_t tokens, int64_t most) {
-  return std::min(tokens, round_up(ceil_div(tokens, ceil_div(tokens, most)), 256));
-}
-
 }  // namespace xops

@@ -10,6 +10,11 @@
 
 namespace xops {
 
+// The length of equal chunks of about `most` tokens or fewer, in whole pairs of tiles.
+inline int64_t chunk_length(int64_t tokens, int64_t most) {
+  return std::min(tokens, round_up(ceil_div(tokens, ceil_div(tokens, most)), 256));
+}
+
 // The arguments are those of gemm.h, except that a linear step's results are never split.
 // Operands come from operand() or Call::scratch().
 class Steps {
@@ -34,6 +39,8 @@ class Steps {
   // Here args.column_sums are the finished bias gradients, one row each.
   virtual void gate_up_grad(const gemm::GateUpGradArgs& args, Activation activation) = 0;
   virtual void linear(std::span<const gemm::LinearArgs> problems) = 0;
+  // Its result is complete without finish().
+  virtual void live_linear(const gemm::LiveArgs& args) = 0;
   // How many of these problems, from the first on, linear() should be given next.
   // `frees_memory` says that the caller can free an operand after them.
   virtual size_t next_batch(std::span<const gemm::LinearArgs> problems,
@@ -72,11 +79,16 @@ class HopperSteps final : public Steps {
   void gate_up(const gemm::GateUpArgs& args, Activation activation) override;
   void gate_up_grad(const gemm::GateUpGradArgs& args, Activation activation) override;
   void linear(std::span<const gemm::LinearArgs> problems) override;
+  void live_linear(const gemm::LiveArgs& args) override;
   size_t next_batch(std::span<const gemm::LinearArgs> problems, bool frees_memory) const override;
   void finish() override;
+  // Allocates the partial results, and returns them with the width of their tiles.
+  std::pair<PartialSoftmax*, int> softmax(gemm::SoftmaxArgs args);
 
  private:
   bool can_read(const Matrix& matrix) const override;
+  template <class Args>
+  void products(std::span<const Args> wanted);
   Matrix partial_sums(int64_t count, const Matrix& total, bool accumulate = false);
 
   std::vector<rowwise::Sum> sums_;
@@ -89,11 +101,13 @@ class PortableSteps final : public Steps {
   void gate_up(const gemm::GateUpArgs& args, Activation activation) override;
   void gate_up_grad(const gemm::GateUpGradArgs& args, Activation activation) override;
   void linear(std::span<const gemm::LinearArgs> problems) override;
+  void live_linear(const gemm::LiveArgs& args) override;
   size_t next_batch(std::span<const gemm::LinearArgs>, bool) const override { return 1; }
   int64_t hidden_width(int64_t tokens, int64_t d, int64_t h) const override;
 
  private:
   bool can_read(const Matrix& matrix) const override;
+  void in_slices(const gemm::LinearArgs& args);
   void product(const gemm::LinearArgs& args);
 };
 

@@ -49,20 +49,39 @@ void HopperSteps::gate_up_grad(const gemm::GateUpGradArgs& wanted, Activation ac
   gemm::run(args, activation, chosen, call_.stream());
 }
 
-void HopperSteps::linear(std::span<const gemm::LinearArgs> wanted) {
+template <class Args>
+void HopperSteps::products(std::span<const Args> wanted) {
   flush_copies();
   const gemm::Plan chosen = plan(wanted, call_.stream());
-  gemm::LinearArgs problems[gemm::kMaxProblems];
+  Args problems[gemm::kMaxProblems];
   for (size_t p = 0; p < wanted.size(); ++p) {
     gemm::LinearArgs& args = problems[p] = wanted[p];
     const int splits = chosen.schedule.grids[p].splits;
     const int64_t sum_parts =
-        splits * ceil_div(args.out.cols, gemm::tiles(gemm::Kind::kLinear)[chosen.tile].n);
+        splits * ceil_div(args.out.cols, gemm::tiles(Args::kKind)[chosen.tile].n);
     if (sum_parts > 1) args.a_sum = partial_sums(sum_parts, args.a_sum);
     if (splits > 1)
       args.out = partial_sums(splits, args.out, std::exchange(args.accumulate, false));
   }
-  gemm::run({problems, wanted.size()}, chosen, call_.stream());
+  gemm::run(std::span<const Args>(problems, wanted.size()), chosen, call_.stream());
+}
+
+void HopperSteps::linear(std::span<const gemm::LinearArgs> problems) { products(problems); }
+
+void HopperSteps::live_linear(const gemm::LiveArgs& args) {
+  const size_t before = call_.scratch_count();
+  products(std::span(&args, 1));
+  finish();
+  call_.release_since(before);
+}
+
+std::pair<PartialSoftmax*, int> HopperSteps::softmax(gemm::SoftmaxArgs args) {
+  flush_copies();
+  const gemm::Plan chosen = plan<gemm::SoftmaxArgs>({&args, 1}, call_.stream());
+  const int tile_cols = gemm::tiles(args.kKind)[chosen.tile].n;
+  args.partials = call_.array<PartialSoftmax>(ceil_div(args.weight.rows, tile_cols) * args.x.rows);
+  gemm::run(args, chosen, call_.stream());
+  return {args.partials, tile_cols};
 }
 
 size_t HopperSteps::next_batch(std::span<const gemm::LinearArgs> problems,

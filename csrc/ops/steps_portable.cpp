@@ -69,6 +69,45 @@ void PortableSteps::linear(std::span<const gemm::LinearArgs> problems) {
   }
 }
 
+// cuBLAS has to know its sizes, so the dead rows are computed too.
+void PortableSteps::live_linear(const gemm::LiveArgs& args) { in_slices(args); }
+
+// Cuts the odd remainder off a long, contiguous dimension, for the reason at hidden_width(), and
+// bounds the fp32 matrix that linear() accumulates from.
+void PortableSteps::in_slices(const gemm::LinearArgs& args) {
+  const auto [a, b] = args.terms[0];
+  const bool narrow = a.dtype != DType::kFloat32, widens = args.out.dtype != a.dtype;
+  const auto is_odd = [&](int64_t size) { return narrow && size > 1024 && size % 8 != 0; };
+  const auto in_two = [&](int64_t size, int64_t first_size, auto&& slice) {
+    for (const auto& [first, count] :
+         {std::pair(0L, first_size), {first_size, size - first_size}}) {
+      gemm::LinearArgs part = args;
+      slice(part, part.terms[0], first, count);
+      in_slices(part);
+    }
+  };
+  const bool too_large = widens && args.accumulate && a.rows > 16 && a.rows * b.rows > 1 << 25;
+  if (too_large || (a.row_stride == 1 && is_odd(a.rows))) {
+    in_two(a.rows, a.rows / (too_large ? 16 : 8) * 8, [](auto& part, auto& term, auto... range) {
+      term.a = term.a.slice_rows(range...);
+      part.out = part.out.slice_rows(range...);
+    });
+  } else if (is_odd(b.rows)) {
+    in_two(b.rows, b.rows / 8 * 8, [](auto& part, auto& term, auto... range) {
+      term.b = term.b.slice_rows(range...);
+      part.out = part.out.slice_cols(range...);
+      part.bias = part.bias.slice_cols(range...);
+    });
+  } else if (widens && a.col_stride == 1 && is_odd(a.cols)) {
+    in_two(a.cols, a.cols / 8 * 8, [](auto& part, auto& term, int64_t first, int64_t count) {
+      term = {term.a.slice_cols(first, count), term.b.slice_cols(first, count)};
+      part.accumulate |= first > 0;
+    });
+  } else {
+    linear({&args, 1});
+  }
+}
+
 void PortableSteps::product(const gemm::LinearArgs& args) {
   const Tensor out = call_.borrow(args.out);
   OptionalTensor addend;

@@ -17,8 +17,8 @@ struct CopyJob {
     if (index >= division.shares()) return;
     const auto share = division.share(index);
     float values[kWidth] = {};
-    if (from) with_type(from.dtype, [&](auto type) { share.load<decltype(type)>(from, values); });
-    with_type(to.dtype, [&](auto type) { share.store<decltype(type)>(to, values); });
+    if (from) share.load(from, values);
+    share.store(to, values);
   }
 };
 

@@ -5,9 +5,6 @@
 
 namespace xops::rowwise {
 
-template <class T>
-inline constexpr int kWidth = 16 / sizeof(T);
-
 template <class T, class Args>
 struct Params {
   Args args;

@@ -29,13 +29,20 @@ struct Copy {
 };
 void copy(std::span<const Copy> jobs, const Stream& stream);
 
+// to = from times two fp32 scalars. In place, a product of 1 costs no traffic.
+struct Scale {
+  Matrix from, to;
+  const float* factors[2];
+};
+void scale(std::span<const Scale> jobs, const Stream& stream);
+
 // to = the sum of `count` fp32 matrices that lie `stride` elements apart, in a fixed order.
 struct Sum {
   Matrix first;
   int64_t count;
   int64_t stride;
   Matrix to;
-  bool accumulate = false;  // adds to what `to` holds, which is then fp32
+  bool accumulate = false;  // adds to what `to` holds
 };
 void sum(std::span<const Sum> jobs, const Stream& stream);
 

@@ -25,7 +25,7 @@ struct SumJob {
     const bool active = (index >> lane_bits) < division.shares();
     const auto share = division.share(index >> lane_bits);
     float total[kWidth] = {};
-    if (args.accumulate && active && lane == 0) share.load<float>(args.to, total);
+    if (args.accumulate && active && lane == 0) share.load(args.to, total);
     for (int64_t term = lane; active && term < args.count; term += kDepth * lanes) {
       float values[kDepth][kWidth] = {};
 #pragma unroll
@@ -40,8 +40,7 @@ struct SumJob {
 #pragma unroll
       for (float& value : total) value += __shfl_xor_sync(~0u, value, distance);
     }
-    if (!active || lane != 0) return;
-    with_type(args.to.dtype, [&](auto type) { share.store<decltype(type)>(args.to, total); });
+    if (active && lane == 0) share.store(args.to, total);
   }
 };
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import xops
-from tests.support import check_mlp, mlp_inputs, pack, tensor
+from tests.calls import CALLS
+from tests.support import check_mlp, loss_inputs, mlp_inputs, norm_inputs, pack, rope_inputs, tensor
 
 
 @pytest.mark.parametrize(
@@ -75,6 +76,90 @@ def test_operand_sum(device):
         xops.gemm_fused_operand_sum(a, a)
     with pytest.raises(ValueError, match=r"a has shape \[7\]"):
         xops.gemm_fused_operand_sum(a[0], a.T)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (lambda x, w: {"weight": w[1:]}, ValueError, r"weight has shape \[7\], expected \[8\]"),
+        (lambda x, w: {"weight": w.long()}, TypeError, r"weight has dtype torch\.int64"),
+        (lambda x, w: {"x": x.int()}, TypeError, r"x has dtype torch\.int32"),
+        (lambda x, w: {"x": x[0, 0]}, ValueError, r"x has shape \[\]"),
+        (lambda x, w: {"residual": x[:1]}, ValueError, r"residual .* expected \[4, 8\]"),
+        (lambda x, w: {"residual": x.float()}, TypeError, r"residual has dtype torch\.float32"),
+        (lambda x, w: {"eps": -1.0}, ValueError, r"eps is -1\.0"),
+        (lambda x, w: {"weight": None, "offset": 1.0}, ValueError, "no weight to add it to"),
+    ],
+)
+def test_rms_norm(device, change, error, message):
+    inputs = norm_inputs(device, torch.bfloat16, (4, 8))
+    with pytest.raises(error, match=message):
+        xops.rms_norm(**inputs | change(*inputs.values()))
+
+
+@pytest.mark.parametrize(
+    ("names", "change", "error", "message"),
+    [
+        ("q", lambda t: t[0], ValueError, r"q has shape \[5, 19, 32\]"),
+        ("k", lambda t: t[:, :, 1:], ValueError, r"k .* expected \[2, any, 19, 32\]"),
+        ("k", lambda t: t.float(), TypeError, r"k has dtype torch\.float32"),
+        ("cos sin", lambda t: t[:, 1:], ValueError, r"cos .* expected \[2, 19, any\]"),
+        ("cos sin", lambda t: t[..., 1:], ValueError, "expected an even width"),
+        ("cos sin", lambda t: t.repeat(1, 1, 2), ValueError, "at most q's 32"),
+        ("sin", lambda t: t[:1], ValueError, r"sin has shape \[1, 19, 32\]"),
+        ("sin", lambda t: None, TypeError, "sin must be a tensor"),
+    ],
+)
+@pytest.mark.parametrize("inplace", [False, True])
+def test_rope(device, names, change, error, message, inplace):
+    inputs = rope_inputs(device, trained=())
+    with pytest.raises(error, match=message):
+        xops.rope(
+            **inputs | {name: change(inputs[name]) for name in names.split()}, inplace=inplace
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "error", "message"),
+    [
+        ("weight", lambda t: t.T, ValueError, r"weight .* expected \[any, 64\]"),
+        ("weight", lambda t: t.float(), TypeError, r"weight has dtype torch\.float32"),
+        ("bias", lambda t: t[1:], ValueError, r"bias .* expected \[341\]"),
+        ("target", lambda t: t[1:], ValueError, r"target has shape \[149\], expected \[150\]"),
+        ("target", lambda t: t.int(), TypeError, r"target .* torch\.int64, but got torch\.int32"),
+        ("reduction", lambda _: "max", ValueError, "reduction is 'max'"),
+        ("label_smoothing", lambda _: 1.5, ValueError, r"label_smoothing is 1\.5"),
+        ("softcap", lambda _: 0.0, ValueError, r"softcap is 0\.0"),
+    ],
+)
+def test_linear_cross_entropy(device, name, change, error, message):
+    inputs = loss_inputs(device)
+    with pytest.raises(error, match=message):
+        xops.linear_cross_entropy(**inputs | {name: change(inputs.get(name))})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", CALLS)
+def test_any_tensor_left_on_the_cpu(call):
+    function, _, make = CALLS[call]
+    inputs = make("cuda", torch.bfloat16, t=8)
+    for name in inputs if len(inputs) > 1 else ():
+        with pytest.raises(ValueError, match="cpu"):
+            function(*(inputs | {name: inputs[name].cpu()}).values())
+
+
+@pytest.mark.gpu
+def test_row_kernels_out_of_memory():
+    x = tensor((1, 4096), "cuda").expand(1 << 26, 4096)
+    heads, cos = x.view(1, 1, -1, 4096), x[None]
+    calls = (
+        lambda: xops.rms_norm(x, None),
+        lambda: xops.rope(heads, heads, cos, cos),
+        lambda: xops.linear_cross_entropy(x, x[:8], x.new_zeros(len(x), dtype=torch.int64)),
+    )
+    for call in calls:
+        with pytest.raises(torch.OutOfMemoryError):
+            call()
 
 
 @pytest.mark.gpu

@@ -11,14 +11,21 @@ import torch
 import xops
 from tests.support import (
     NAMES,
+    both_losses,
+    check_loss,
     check_mlp,
+    eager_norm,
     eager_packed,
+    eager_rope,
     eager_silu_mul,
     eager_swiglu,
+    loss_inputs,
     mlp_inputs,
+    norm_inputs,
     pack,
     run_python,
     step,
+    tensor,
 )
 from xops.testing import assert_accurate, assert_matches, limit_tier
 
@@ -38,8 +45,8 @@ def needs_gigabytes(count):
         pytest.skip(f"needs {count} GiB of GPU memory")
 
 
-def peak_bytes(function, inputs):
-    dy = torch.randn_like(inputs["x"])
+def peak_bytes(function, inputs, dy=None):
+    dy = torch.randn_like(inputs["x"]) if dy is None else dy
     step(function, inputs, dy)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
@@ -97,10 +104,10 @@ def test_peak_memory(t, d, h):
 def assert_last_rows(function, eager, inputs, name):
     """Output and gradient of the last rows, which depend on no others."""
     dy = torch.randn(eager(*last_rows(inputs, name).values()).shape[1:], device="cuda").bfloat16()
-    actual = step(function, inputs, dy.expand(len(inputs[name]), -1))
+    actual = step(function, inputs, dy.expand(len(inputs[name]), *dy.shape))
     tail = last_rows(inputs, name)
     exact = {key: value.double() for key, value in tail.items()}
-    others = (step(eager, values, dy.expand(64, -1)) for values in (tail, exact))
+    others = (step(eager, values, dy.expand(64, *dy.shape)) for values in (tail, exact))
     for label, whole, *rest in zip(("y", f"d{name}"), actual, *others, strict=False):
         assert_accurate(label, whole[-64:], *rest)
 
@@ -119,6 +126,65 @@ def test_silu_mul_past_two_billion_elements():
     needs_gigabytes(48)
     gate = torch.randn(80000, 2 * 36864, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     assert_last_rows(xops.silu_mul, eager_silu_mul, {"gate": gate}, "gate")
+
+
+def test_rms_norm_past_two_billion_elements():
+    needs_gigabytes(48)
+    inputs = norm_inputs("cuda", torch.bfloat16, (1, 4096), trained=())
+    inputs["x"] = torch.randn(1_000_000, 4096, device="cuda", dtype=torch.bfloat16).requires_grad_()
+    assert_last_rows(xops.rms_norm, eager_norm, inputs, "x")
+
+
+def test_rope_past_two_billion_elements():
+    needs_gigabytes(40)
+    cos, sin = torch.randn(2, 1, 16, 128, device="cuda", dtype=torch.bfloat16)
+
+    def on_rows(f):
+        def call(x):
+            q = x.view(-1, 2, 16, 128)
+            return f(q, q[:, :0].detach(), cos, sin)[0].view_as(x)
+
+        return call
+
+    x = torch.randn(600_000, 4096, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    assert_last_rows(on_rows(xops.rope), on_rows(eager_rope), {"x": x}, "x")
+
+
+@pytest.mark.usefixtures("_tier")
+def test_loss_past_two_billion_elements():
+    needs_gigabytes(40)
+    weight = tensor((64, 4096), "cuda", scale=0.03, grad=False)
+
+    def on_rows(f):
+        return lambda x: f(x, weight, None, x.new_ones(len(x), dtype=torch.int64))
+
+    x = torch.randn(600_000, 4096, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    assert_last_rows(*map(on_rows, both_losses(reduction="none")), {"x": x}, "x")
+
+
+@pytest.mark.usefixtures("_tier")
+@pytest.mark.parametrize(("d", "v"), [(576, 49159), (768, 50257)])
+@pytest.mark.parametrize("autocast", [None, torch.float16])
+def test_a_real_vocabulary(d, v, autocast, monkeypatch):
+    monkeypatch.setattr("xops.functional.cross_entropy.WORKSPACE_BYTES", 32 << 20)
+    dtype = torch.float32 if autocast else torch.bfloat16
+    check_loss("cuda", dtype, autocast=autocast, draws=3, t=700, d=d, v=v)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("t", "d", "v", "copies"),
+    [
+        (8192, 4096, 128256, 0),
+        (8192, 896, 151936, 0),
+        (8192, 2048, 49159, 0),
+        (81920, 576, 49152, 1),
+    ],
+)
+def test_the_loss_stays_within_a_gibibyte(t, d, v, copies):
+    inputs = loss_inputs("cuda", t=t, d=d, v=v, bias=None)
+    peak = peak_bytes(both_losses()[0], inputs, torch.ones((), device="cuda"))
+    assert peak - 2 * (t * d + v * d) <= (1 << 30) + copies * 4 * v * d
 
 
 def test_soak():

@@ -1,10 +1,9 @@
-"""What a backward keeps, and what it may overwrite."""
+"""What the gated MLP keeps for its backward."""
 
 import functools
 
 import pytest
 import torch
-from torch.utils import checkpoint
 
 import xops
 from tests.support import NAMES, assert_same_bits, mlp_inputs, step
@@ -40,34 +39,6 @@ def test_recompute_saves_no_activation(device):
     assert saved_sizes(functools.partial(xops.swiglu, recompute=True), mlp_inputs(device))[1] == 0
 
 
-def test_retained_graph(device):
-    inputs = list(mlp_inputs(device).values())
-    y = xops.swiglu(*inputs)
-    dy = torch.randn_like(y)
-    first = torch.autograd.grad(y, inputs, dy, retain_graph=True)
-    assert_same_bits(torch.autograd.grad(y, inputs, dy, retain_graph=True), first)
-    assert_same_bits(torch.autograd.grad(y, inputs, dy), first)
-
-
-@pytest.mark.parametrize("function", [xops.swiglu, lambda x, *_: xops.silu_mul(x, x)])
-def test_what_the_caller_can_reach_stays_untouched(device, function):
-    inputs = list(mlp_inputs(device).values())
-    kept = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
-        y = function(*inputs)
-    dy = torch.randn_like(y)
-    reachable = [*inputs, *kept, y, dy]
-    before = [value.clone() for value in reachable]
-    (y + inputs[0]).backward(dy)  # the residual shares the gradient
-    assert_same_bits(reachable, before)
-
-
-def test_the_output_can_be_modified_in_place(device):
-    inputs = mlp_inputs(device, t=(4, 18))
-    actual = step(lambda *args: xops.swiglu(*args).mul_(2), inputs)
-    assert_same_bits(actual, step(lambda *args: xops.swiglu(*args) * 2, inputs))
-
-
 def test_a_weight_modified_before_the_backward_is_an_error(device):
     inputs = mlp_inputs(device)
     y = xops.swiglu(*inputs.values())
@@ -76,30 +47,9 @@ def test_a_weight_modified_before_the_backward_is_an_error(device):
         y.sum().backward()
 
 
-def selective(*args):
-    kept = [torch.ops.xops.gated_mlp_forward.default]
-    contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, kept)
-    return checkpoint.checkpoint(xops.swiglu, *args, use_reentrant=False, context_fn=contexts)
-
-
-def offloaded(*args):
-    with torch.autograd.graph.save_on_cpu(pin_memory=args[0].is_cuda):
-        return xops.swiglu(*args)
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        functools.partial(checkpoint.checkpoint, xops.swiglu, use_reentrant=True),
-        functools.partial(checkpoint.checkpoint, xops.swiglu, use_reentrant=False),
-        selective,
-        offloaded,
-    ],
-    ids=["reentrant", "non-reentrant", "selective", "offloaded"],
-)
-@pytest.mark.parametrize("trained", [NAMES, NAMES[1:]], ids=["all", "frozen x"])
-def test_checkpointing(device, function, trained):
-    inputs = mlp_inputs(device, t=300, h=141, trained=trained)
-    y, *expected = step(xops.swiglu, inputs)
-    function(*inputs.values()).backward(y.cos())
-    assert_same_bits([inputs[name].grad for name in trained], expected)
+def test_an_odd_width_survives_being_offloaded(device):
+    """The copy that comes back has none of the padding that the forward left."""
+    inputs = mlp_inputs(device, t=300, h=141)
+    with torch.autograd.graph.save_on_cpu(pin_memory=device == "cuda"):
+        actual = step(xops.swiglu, inputs)
+    assert_same_bits(actual, step(xops.swiglu, inputs))

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import xops
-from tests.support import assert_same_bits, check_mlp, mlp_inputs, step
-from xops.testing import limit_tier
+from tests.calls import CALLS
+from tests.support import assert_same_bits, mlp_inputs, step
+from xops.testing import assert_matches, limit_tier
 
 pytestmark = pytest.mark.gpu
 
@@ -18,34 +19,37 @@ def _tier(request):
         yield
 
 
-def test_a_side_stream_waits_for_its_own_work():
-    inputs = mlp_inputs("cuda")
-    expected = step(xops.swiglu, inputs)
-    late = {name: torch.zeros_like(value, requires_grad=True) for name, value in inputs.items()}
+def refill(tensors, values):
+    for name, value in tensors.items():
+        if value is not None:
+            value.detach().copy_(values[name].detach())
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_side_stream_waits_for_its_own_work(name):
+    function, _, make = CALLS[name]
+    inputs, late = (make("cuda", torch.bfloat16, t=72) for _ in range(2))
+    expected = step(function, inputs)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(20_000_000)
-        for name, value in late.items():
-            value.detach().copy_(inputs[name].detach())
-        actual = step(xops.swiglu, late)
+        refill(late, inputs)
+        actual = step(function, late)
     torch.cuda.synchronize()
     assert_same_bits(actual, expected)
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-def test_replay_of_a_captured_step(recompute):
-    def function(*args):
-        return xops.swiglu(*args, recompute=recompute)
-
-    static = mlp_inputs("cuda", t=1500, h=141)
-    step(function, mlp_inputs("cuda", t=1500, h=141))
+@pytest.mark.parametrize("name", CALLS)
+def test_replay_of_a_captured_step(name):
+    function, _, make = CALLS[name]
+    static = make("cuda", torch.bfloat16, t=1500)
+    step(function, make("cuda", torch.bfloat16, t=1500))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = step(function, static)
     for _ in range(3):
-        fresh = mlp_inputs("cuda", t=1500, h=141)
-        for name, value in static.items():
-            value.detach().copy_(fresh[name].detach())
+        fresh = make("cuda", torch.bfloat16, t=1500)
+        refill(static, fresh)
         graph.replay()
         assert_same_bits(results, step(function, fresh))
 
@@ -83,6 +87,8 @@ def test_new_threads():
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_tensors_on_another_gpu():
-    check_mlp("cuda:1")
+@pytest.mark.parametrize("name", CALLS)
+def test_tensors_on_another_gpu(name):
+    function, eager, make = CALLS[name]
+    assert_matches(function, eager, *(make("cuda:1", torch.bfloat16, t=72) for _ in range(8)))
     assert torch.cuda.current_device() == 0

@@ -1,40 +1,11 @@
 """Compilation, export, meta tensors, torch.func and higher derivatives, for every function."""
 
-import functools
-
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import xops
-from tests.support import (
-    assert_same_bits,
-    eager_operand_sum,
-    eager_packed,
-    eager_silu_mul,
-    eager_swiglu,
-    mlp_inputs,
-    pack,
-    step,
-    tensor,
-)
-
-
-def joined(function):
-    return lambda a, b: torch.column_stack(function(a, b))
-
-
-CALLS = {
-    "swiglu": (xops.swiglu, eager_swiglu, mlp_inputs),
-    "recompute": (functools.partial(xops.swiglu, recompute=True), eager_swiglu, mlp_inputs),
-    "packed": (xops.swiglu_packed, eager_packed, lambda *a, t: pack(mlp_inputs(*a, t=t))),
-    "silu_mul": (xops.silu_mul, eager_silu_mul, lambda *a, t: {"gate": tensor((t, 48), *a)}),
-    "operand_sum": (
-        joined(xops.gemm_fused_operand_sum),
-        joined(eager_operand_sum),
-        lambda *a, t: {"a": tensor((t, 48), *a), "b": tensor((48, 56), *a)},
-    ),
-}
+from tests.calls import CALLS
+from tests.support import assert_same_bits, loss_inputs, mlp_inputs, rope_inputs, step
 
 
 @pytest.fixture(params=CALLS)
@@ -45,12 +16,11 @@ def call(request):
 
 def test_one_graph_for_every_token_count(device, call):
     function, _, make = call
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(function, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
     for t in (72, 130, 7):
         inputs = make(device, torch.bfloat16, t=t)
-        assert_same_bits(step(compiled, inputs), step(function, inputs))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("default" if t == 72 else "fail_on_recompile"):
+            assert_same_bits(step(compiled, inputs), step(function, inputs))
 
 
 @pytest.mark.slow
@@ -68,6 +38,22 @@ def test_inductor(device, autocast):
     assert_same_bits(step(compiled, inputs), step(function, inputs))
     with torch.no_grad():
         assert_same_bits(compiled(*inputs.values()), function(*inputs.values()))
+
+
+@pytest.mark.slow
+def test_inductor_from_norm_to_loss(device):
+    torch.compiler.reset()
+
+    def function(x, weight, gain, target, cos, sin):
+        normal, x = xops.rms_norm(x, gain, residual=x)
+        heads = normal.unflatten(2, (2, 32)).transpose(1, 2)
+        q, k = xops.rope(heads[:, :1], heads[:, 1:], cos, sin)
+        x = torch.cat([k, q], 1).transpose(1, 2).flatten(2)
+        return xops.linear_cross_entropy(x, weight, target)
+
+    inputs, tables = loss_inputs(device, t=(2, 19), v=64), rope_inputs(device)
+    inputs |= {name: tables[name] for name in ("cos", "sin")}
+    assert_same_bits(step(torch.compile(function, fullgraph=True), inputs), step(function, inputs))
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -123,4 +109,4 @@ def test_create_graph_is_a_clear_error(device, call):
     function, _, make = call
     inputs = list(make(device, torch.float32, t=5).values())
     with pytest.raises(RuntimeError, match="create_graph=True is not supported"):
-        torch.autograd.grad(function(*inputs).sum(), inputs, create_graph=True)
+        torch.autograd.grad(function(*inputs).sum(), inputs[0], create_graph=True)

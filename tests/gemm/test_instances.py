@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import xops
-from tests.support import check_mlp, constrained, eager_operand_sum, tensor
+from tests.support import check_loss, check_mlp, constrained, eager_operand_sum, tensor
 from xops.testing import assert_matches
 
 _C = pytest.importorskip("xops._C", reason="needs the compiled extension")
@@ -14,7 +14,14 @@ pytestmark = pytest.mark.hopper
 
 each_sharing = pytest.mark.parametrize("shared", _C.Shared.__members__.values(), ids=str)
 each_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-KERNELS = [(kind, i) for kind in _C.Kind.__members__.values() for i in range(len(_C.tiles(kind)))]
+
+
+def kernels(*kinds):
+    return [(kind, i) for kind in kinds for i in range(len(_C.tiles(kind)))]
+
+
+KERNELS = kernels(_C.Kind.linear, _C.Kind.gate_up, _C.Kind.gate_up_grad)
+LOSS_KERNELS = kernels(_C.Kind.live, _C.Kind.softmax)
 ORIENTATIONS = ("contiguous", "transposed")
 
 
@@ -47,3 +54,24 @@ def test_operand_sum_and_split_k(tile, shared, splits):
                 "b": tensor((456, 264), "cuda", layout=b),
             }
             assert_matches(xops.gemm_fused_operand_sum, eager_operand_sum, inputs)
+
+
+@each_sharing
+@each_half
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize(("kind", "tile"), LOSS_KERNELS, ids=str)
+def test_loss_with_full_partial_and_empty_chunks(kind, tile, shared, splits, dtype, monkeypatch):
+    monkeypatch.setattr("xops.functional.cross_entropy.WORKSPACE_BYTES", 1_600_000)
+    with constrained(kind, tile=tile, shared=shared, splits=splits):
+        for weight, trained in zip(ORIENTATIONS, [("x", "weight", "bias"), ()], strict=True):
+            sizes = {"t": 1400, "d": 264, "v": 661, "ignored": 0.6, "weight": weight}
+            check_loss("cuda", dtype, {"reduction": "none"}, draws=1, trained=trained, **sizes)
+
+
+@pytest.mark.slow
+@each_sharing
+@pytest.mark.parametrize(("kind", "tile"), LOSS_KERNELS, ids=str)
+def test_loss_with_many_tiles_for_each_block(kind, tile, shared, monkeypatch):
+    monkeypatch.setattr("xops.functional.cross_entropy.WORKSPACE_BYTES", 64 << 20)
+    with constrained(kind, tile=tile, shared=shared):
+        check_loss("cuda", draws=3, t=3000, d=840, v=15001, ignored=0.2)

@@ -7,7 +7,19 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import xops
-from tests.support import NAMES, eager_packed, eager_swiglu, mlp_inputs, pack, step, tensor
+from tests.support import (
+    NAMES,
+    both_losses,
+    eager_packed,
+    eager_swiglu,
+    loss_inputs,
+    mlp_inputs,
+    norm_inputs,
+    pack,
+    rope_inputs,
+    step,
+    tensor,
+)
 from xops._ops.gated_mlp import B3, W3
 
 ops = torch.ops.xops
@@ -48,6 +60,34 @@ def test_operand_sum(device):
     torch.library.opcheck(ops.operand_sum_forward, (a, a.T))
 
 
+@pytest.mark.parametrize("residual", [None, "padded"])
+def test_rms_norm(device, residual):
+    inputs = norm_inputs(device, torch.bfloat16, (3, 8, 40), (), x="transposed", residual=residual)
+    x, weight, other = inputs["x"], inputs["weight"].float(), inputs.get("residual")
+    torch.library.opcheck(ops.rms_norm_forward, (x, weight, other, 1e-6, 1.0))
+    torch.library.opcheck(ops.rms_norm_backward, (x, other, x, weight, 1e-6, 1.0, True, True))
+
+
+def test_rope(device):
+    q, k, cos, sin = rope_inputs(device, rotary=16, trained=()).values()
+    q = q.transpose(1, 2).contiguous().transpose(1, 2)
+    torch.library.opcheck(ops.rope_forward, (q, k, cos, sin, False, True))
+    torch.library.opcheck(ops.rope_forward_, (q, k, cos, sin, True))
+
+
+@pytest.mark.parametrize(("reduction", "wanted", "in_float"), [(0, 0, 0), (1, 7, 0), (2, 3, 2)])
+def test_cross_entropy(device, dtype, reduction, wanted, in_float):
+    inputs = loss_inputs(device, dtype, t=(3, 8), trained=()).values()
+    settings = (-100, reduction, 0.0, 1.0, 0.0, wanted, in_float, 1 << 20)
+    torch.library.opcheck(ops.cross_entropy_forward, (*inputs, None, *settings))
+
+
+def test_scale(device):
+    factor = torch.tensor(0.3, device=device)
+    for op in (ops.scale, ops.scale_):
+        torch.library.opcheck(op, ([tensor((5, 7), device, grad=False)], factor, factor + 1))
+
+
 def test_cast(device):
     tensors = [
         tensor(shape, device, torch.float32, "transposed", grad=False)
@@ -64,6 +104,11 @@ def test_differentiable_ops(device):
     torch.library.opcheck(
         ops.gemm_fused_operand_sum, (tensor((8, 16), device), tensor((16, 24), device))
     )
+    norm = norm_inputs(device, torch.bfloat16, (8, 40), residual="contiguous")
+    torch.library.opcheck(ops.rms_norm, (*norm.values(), 1e-6, 0.0))
+    torch.library.opcheck(ops.rope, (*rope_inputs(device).values(), False))
+    settings = (-100, 1, 0.0, 1.0, 0.0)
+    torch.library.opcheck(ops.linear_cross_entropy, (*loss_inputs(device).values(), *settings))
 
 
 def flops(function, inputs):
@@ -82,6 +127,12 @@ def test_flops_of_packed_and_recomputed():
     inputs = pack(mlp_inputs("cpu", t=72, d=64, h=136))
     again = functools.partial(xops.swiglu_packed, recompute=True)
     assert flops(again, inputs) == flops(eager_packed, inputs) + 4 * 72 * 64 * 136
+
+
+@pytest.mark.parametrize("trained", [("x",), ("x", "weight", "bias")], ids=str)
+def test_flops_of_the_loss(trained):
+    fused, eager = (flops(f, loss_inputs("cpu", trained=trained)) for f in both_losses())
+    assert fused == eager
 
 
 def test_flops_of_operand_sum():

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xops._ops.precision import widen
+
 SILU, GELU, GELU_TANH = range(3)  # as in csrc/common/activation.h
 _APPROXIMATE = {GELU: "none", GELU_TANH: "tanh"}
 
@@ -30,18 +32,14 @@ def _through_activation(grad: Tensor, gate: Tensor, activation: int) -> Any:
     return torch.ops.aten.gelu_backward(grad, gate, approximate=_APPROXIMATE[activation])
 
 
-def _widen(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
 def gated(gate: Tensor, up: Tensor, activation: int) -> Tensor:
     """act(gate) * up, rounded once."""
-    return (activate(_widen(gate), activation) * up).to(gate.dtype)
+    return (activate(widen(gate), activation) * up).to(gate.dtype)
 
 
 def gated_grads(dhidden: Tensor, gate: Tensor, up: Tensor, activation: int) -> list[Tensor]:
     """The gradients of gate and up, each rounded once."""
-    dhidden, wide_gate = _widen(dhidden), _widen(gate)
+    dhidden, wide_gate = widen(dhidden), widen(gate)
     dgate = _through_activation(dhidden * up, wide_gate, activation)
     dup = dhidden * activate(wide_gate, activation)
     return [dgate.to(gate.dtype), dup.to(gate.dtype)]

@@ -43,8 +43,25 @@ def check_alike(required: dict[str, object], optional: dict[str, object]) -> Non
             raise TypeError(
                 f"{name} has dtype {value.dtype}, expected {first_name}'s {first.dtype}"
             )
-        if value.device != first.device:
-            raise ValueError(f"{name} is on {value.device}, expected {first_name}'s {first.device}")
+        _check_device(first_name, first, name, value)
+
+
+def _check_device(first_name: str, first: Tensor, name: str, value: Tensor) -> None:
+    if value.device != first.device:
+        raise ValueError(f"{name} is on {value.device}, expected {first_name}'s {first.device}")
+
+
+def check_beside(first_name: str, first: Tensor, others: dict[str, Any]) -> None:
+    """`others` are alike among themselves, and on the device of the first."""
+    check_alike(others, {})
+    _check_device(first_name, first, *next(iter(others.items())))
+
+
+def check_indices(first_name: str, first: Tensor, name: str, value: object) -> None:
+    if not isinstance(value, Tensor) or value.dtype != torch.int64:
+        found = value.dtype if isinstance(value, Tensor) else type(value).__name__
+        raise TypeError(f"{name} must be a tensor of torch.int64, but got {found}")
+    _check_device(first_name, first, name, value)
 
 
 def check_shape(name: str, value: Tensor | None, meaning: str, *sizes: int | None) -> None:

@@ -1,4 +1,4 @@
-"""Autocast for the ops that are matrix products."""
+"""What autocast does to an op's inputs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -37,3 +37,11 @@ def autocast_inputs(inputs: Sequence[Any]) -> Sequence[Any]:
         for index, copy in zip(indices, cast([inputs[i] for i in indices], dtype), strict=True):
             results[index] = copy
     return results
+
+
+def promote_under_autocast(first: Tensor, second: Any) -> tuple[Tensor, Any]:
+    """Autocast mixes dtypes by design, and leaves an elementwise op to promote them."""
+    if isinstance(second, Tensor) and autocast_dtype(first) and second.dtype != first.dtype:
+        dtype = torch.promote_types(first.dtype, second.dtype)
+        return first.to(dtype), second.to(dtype)
+    return first, second

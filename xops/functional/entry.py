@@ -21,7 +21,7 @@ def differentiable(
     name = schema[: schema.index("(")]
 
     def run(*args: Any) -> Any:
-        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        if _is_transformed():
             return plain(*args)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
             return function.apply(*args)
@@ -35,6 +35,14 @@ def differentiable(
         return op(*args) if torch.compiler.is_compiling() else run(*args)
 
     return call
+
+
+def is_differentiated(*args: Any) -> bool:
+    return (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)) or _is_transformed()
+
+
+def _is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def refuse_double_backward() -> None:

@@ -8,22 +8,17 @@ from torch import Tensor
 
 from xops._ops import gated_mlp as ops
 from xops._ops.activation import SILU, activate, gelu_activation
-from xops._ops.gated_mlp import B3, BELOW_HIDDEN, BITS, W1, W2, W3, Maybe, X
+from xops._ops.gated_mlp import B3, BELOW_HIDDEN, W1, W2, W3, Maybe, X
 from xops.functional.autocast import autocast_inputs
 from xops.functional.entry import differentiable, refuse_double_backward
+from xops.functional.saving import gradient_bits, is_last_use, owns_saved, spread
 
 
 class _GatedMLP(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
         *inputs, activation, recompute = args
-        needs = ctx.needs_input_grad
-        wanted = in_float = 0
-        for bit, tensor, needed in zip(BITS, inputs, needs, strict=False):
-            if needed:
-                wanted |= bit
-                if tensor.dtype is torch.float32:
-                    in_float |= bit
+        wanted, in_float = gradient_bits(inputs, ctx.needs_input_grad)
         planes = 0 if recompute else 2 if wanted & BELOW_HIDDEN else 1 if wanted & W3 else 0
 
         x, w1, w2, w3, b1, b2, b3 = autocast_inputs(inputs)
@@ -41,24 +36,14 @@ class _GatedMLP(torch.autograd.Function):
                 None,
             )
         ctx.settings = (activation, w2 is None, wanted, in_float)
-        # A saved-tensor hook may keep what it is given, and a tracer's tensors are subclasses.
-        ctx.owns_saved = (
-            torch._C._autograd._top_saved_tensors_default_hooks(True) is None
-            and type(results[0]) is Tensor
-        )
+        ctx.owns_saved = owns_saved(results[0])
         return results[0]
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
         refuse_double_backward()
-        last_use = (
-            ctx.owns_saved
-            and not torch.compiler.is_compiling()
-            and not torch._C._autograd._get_current_graph_task_keep_graph()
-        )
-        op = ops.backward_overwriting if last_use else ops.backward
-        grads = iter(op(dy, *ctx.saved_tensors, *ctx.settings))
-        return tuple([next(grads) if needed else None for needed in ctx.needs_input_grad])
+        op = ops.backward_overwriting if is_last_use(ctx) else ops.backward
+        return spread(op(dy, *ctx.saved_tensors, *ctx.settings), ctx.needs_input_grad)
 
 
 def _inference(*args: Any) -> Any:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from xops._ops import gated_mul as ops
 from xops._ops.activation import SILU, activate, gelu_activation
-from xops.functional.autocast import autocast_dtype
+from xops.functional.autocast import promote_under_autocast
 from xops.functional.entry import differentiable, refuse_double_backward
 
 
@@ -41,11 +41,7 @@ _fused = differentiable(
 
 
 def _gated_mul(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
-    # Autocast mixes dtypes by design, and leaves an elementwise product to promote them.
-    if isinstance(up, Tensor) and autocast_dtype(gate) and up.dtype != gate.dtype:
-        dtype = torch.promote_types(gate.dtype, up.dtype)
-        gate, up = gate.to(dtype), up.to(dtype)
-    hidden: Tensor = _fused(gate, up, activation)
+    hidden: Tensor = _fused(*promote_under_autocast(gate, up), activation)
     return hidden
 
 

@@ -21,6 +21,7 @@ class Epilogue<GateUpArgs, T, Act, Config> {
   static constexpr int kStagingBytes = Out::kBytes;
   static constexpr bool kCanSumA = false;
   static constexpr bool kDefers = false;
+  static constexpr bool kLive = false;
 
   struct Params {
     Operands<Config, 1, 2> operands;

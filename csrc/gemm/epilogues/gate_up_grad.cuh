@@ -50,6 +50,7 @@ class Epilogue<GateUpGradArgs, T, Act, Config> {
   static constexpr int kStagingBytes = 4 * Box::kBytes;  // gate and up, for two steps
   static constexpr bool kCanSumA = false;
   static constexpr bool kDefers = false;
+  static constexpr bool kLive = false;
 
   struct Params {
     Operands<Config, 1, 1> operands;

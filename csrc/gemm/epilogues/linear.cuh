@@ -1,6 +1,8 @@
 // Plain products: a bias, a result in 16 or 32 bits, and the sums of A's rows.
 #pragma once
 
+#include <concepts>
+
 #include "gemm/epilogues/bias.cuh"
 #include "gemm/epilogues/staging.cuh"
 #include "gemm/mainloop.cuh"
@@ -8,29 +10,31 @@
 
 namespace xops::gemm {
 
-template <class T, class Config>
-class Epilogue<LinearArgs, T, void, Config> {
+template <std::derived_from<LinearArgs> Args, class T, class Config>
+class Epilogue<Args, T, void, Config> {
   using Out = Slot<128>;
-  static constexpr int kFragments = ceil_div(Config::kN, 64);  // for each 64 rows
+  static constexpr int kInBlock = ceil_div(Config::kN, 64);  // fragments for each 64 rows
+  static constexpr int kFragments = Config::kBlocksM * kInBlock;
 
  public:
-  static constexpr int kProblems = kMaxProblems;
+  static constexpr bool kLive = Args::kKind == Kind::kLive;
+  static constexpr int kProblems = kLive ? 1 : kMaxProblems;
   static constexpr int kStagingBytes = Out::kBytes;
-  static constexpr bool kCanSumA = true;
-  // An SM takes 2 us to write a large tile. Cooperating warpgroups have nobody to hide that behind,
-  // so they keep it in 16 bits and write it during the next tile's products.
-  static constexpr bool kDefers = !Config::kPingpong && Config::kN > 128;
+  static constexpr bool kCanSumA = !kLive;
+  static constexpr bool kDefers = Config::kTile.defers();
 
   struct Params {
-    Operands<Config, 2, 1> operands;
+    Operands<Config, kLive ? 1 : 2, 1> operands;
+    LiveExtent extent;
     Plane out;
     Matrix bias, a_sum;
     int columns;  // of tiles
     bool float_out, accumulate;
     bool in_chunks;  // the rows are whole, aligned 16-byte chunks
 
-    void set(const LinearArgs& args, const Grid& grid) {
-      for (int t = 0; t < 2 && args.terms[t].a; ++t) {
+    void set(const Args& args, const Grid& grid) {
+      if constexpr (kLive) extent = {args.extent.live, args.extent.is_k, args.accumulate};
+      for (int t = 0; t < (kLive ? 1 : 2) && args.terms[t].a; ++t) {
         operands.set(t, args.terms[t].a, {args.terms[t].b}, grid);
       }
       out = Plane::of(args.out);
@@ -79,7 +83,7 @@ class Epilogue<LinearArgs, T, void, Config> {
 
   __device__ __forceinline__ void finish(const Params& p, const WarpTile& tile,
                                          Accumulator<Config>& acc) {
-    if (p.a_sum && tile.first_col < p.out.cols) store_a_sums(p, tile, acc);
+    if (kCanSumA && p.a_sum && tile.first_col < p.out.cols) store_a_sums(p, tile, acc);
     if (adds_bias(p, tile)) bias_.template add_to<0>(acc.values);
     Plane out = p.out;
     out.data += uint64_t{out.pitch} * (tile.split * out.rows);
@@ -87,9 +91,9 @@ class Epilogue<LinearArgs, T, void, Config> {
     if (!p.in_chunks) return store_elements(p, out, tile, acc);
     if (p.float_out) return store_chunks<float>(out, tile, acc, p.accumulate);
     if constexpr (kDefers)
-      defer(out, tile, acc);
+      defer(out, tile, acc, kLive && p.accumulate);
     else
-      store_chunks<T>(out, tile, acc, false);
+      store_chunks<T>(out, tile, acc, kLive && p.accumulate);
   }
 
   __device__ __forceinline__ bool resume() {
@@ -100,9 +104,9 @@ class Epilogue<LinearArgs, T, void, Config> {
 #pragma unroll
     for (int i = 0; i < 16 * (kFragments - 2); ++i)
       kept_[i / 16][i % 16] = kept_[i / 16 + 1][i % 16];
-    slot.put(kept_for_, kept_at_, lines);
-    kept_at_.col += 64;
-    --left_;
+    slot.put<T>(kept_for_, kept_at_, lines, kLive && kept_adds_);
+    const bool next_block = --left_ % kInBlock == 0 && Config::kBlocksM > 1;
+    kept_at_ = next_block ? kept_at_.moved(1, 64 - 64 * kInBlock) : kept_at_.moved(0, 64);
     return true;
   }
 
@@ -118,12 +122,13 @@ class Epilogue<LinearArgs, T, void, Config> {
 
   // The next fragment to be written waits in the slot, and the others in registers.
   __device__ __forceinline__ void defer(const Plane& out, const WarpTile& tile,
-                                        const Accumulator<Config>& acc) {
+                                        const Accumulator<Config>& acc, bool add) {
     Fragment<64> first;
     pack(acc.values[0], 0, first);
     Out(staging_).write(first);
 #pragma unroll
-    for (int i = 1; i < kFragments; ++i) pack(acc.values[0], i, kept_[i - 1]);
+    for (int i = 1; i < kFragments; ++i) pack(acc.values[i / kInBlock], i % kInBlock, kept_[i - 1]);
+    kept_adds_ = add;
     kept_for_ = out;
     kept_at_ = tile;
     left_ = kFragments;
@@ -147,8 +152,8 @@ class Epilogue<LinearArgs, T, void, Config> {
         }
       }
       if (const int done = i - 1; done >= 0) {
-        slot.put<sizeof(Element)>(out, tile.moved(done / kSteps, done % kSteps * kStep),
-                                  lines[done % 2], add);
+        slot.put<Element>(out, tile.moved(done / kSteps, done % kSteps * kStep), lines[done % 2],
+                          add);
       }
     }
   }
@@ -168,6 +173,7 @@ class Epilogue<LinearArgs, T, void, Config> {
         if (row < tile.first_row || row >= out.rows || col < tile.first_col || col >= out.cols)
           return;
         char* place = out.at(row, col * (p.float_out ? 4 : 2));
+        if (kLive && p.accumulate && !p.float_out) value += to_float(*reinterpret_cast<T*>(place));
         if (!p.float_out)
           *reinterpret_cast<T*>(place) = from_float<T>(value);
         else if (p.accumulate)
@@ -188,6 +194,7 @@ class Epilogue<LinearArgs, T, void, Config> {
   Fragment<64> kept_[kDefers ? kFragments - 1 : 1];
   Plane kept_for_;
   WarpTile kept_at_;
+  bool kept_adds_;
 };
 
 }  // namespace xops::gemm

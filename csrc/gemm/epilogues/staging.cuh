@@ -77,6 +77,19 @@ struct Plane {
   }
 };
 
+template <class Element>
+__device__ __forceinline__ void add_chunk(char* place, const uint4& c) {
+  if constexpr (std::is_same_v<Element, float>) {
+    atomicAdd(reinterpret_cast<float4*>(place), reinterpret_cast<const float4&>(c));
+  } else if constexpr (std::is_same_v<Element, bf16>) {
+    asm volatile("red.global.add.noftz.v4.bf16x2 [%0], {%1, %2, %3, %4};" ::"l"(place), "r"(c.x),
+                 "r"(c.y), "r"(c.z), "r"(c.w));
+  } else {
+    asm volatile("red.global.add.noftz.v4.f16x2 [%0], {%1, %2, %3, %4};" ::"l"(place), "r"(c.x),
+                 "r"(c.y), "r"(c.z), "r"(c.w));
+  }
+}
+
 // 16 rows of RowBytes in shared memory. Their 16-byte chunks are swizzled, which frees the accesses
 // by rows and by 8 x 8 matrices alike of bank conflicts.
 template <int RowBytes>
@@ -161,15 +174,15 @@ class Slot {
     return lines;
   }
 
-  // Stores elements of `Size` bytes. With `add`, fp32 values are added to those in memory; no two
-  // threads of a launch own one element, so that sum has a fixed order.
-  template <int Size = 2>
+  // With `add`, the elements are added to those in memory. No two threads of a launch own one
+  // element, so that sum has a fixed order.
+  template <class Element = bf16>
   __device__ __forceinline__ void put(const Plane& to, const WarpTile& tile, const Lines& lines,
                                       bool add = false) const {
-    for_each_own_chunk<Size>(to, tile, [&](int i, char* place) {
+    for_each_own_chunk<sizeof(Element)>(to, tile, [&](int i, char* place) {
       const uint4& c = lines.chunks[i];
       if (add)
-        atomicAdd(reinterpret_cast<float4*>(place), reinterpret_cast<const float4&>(c));
+        add_chunk<Element>(place, c);
       else
         *reinterpret_cast<uint4*>(place) = c;
     });

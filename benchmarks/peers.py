@@ -1,0 +1,14 @@
+"""What xops is compared with."""
+
+import importlib.util
+
+import torch
+
+PEERS = ("eager", "compile", "liger", "quack")
+_PACKAGES = {"liger": "liger_kernel", "quack": "quack"}
+
+
+def installed(name: str) -> bool:
+    if name not in _PACKAGES:
+        return True
+    return torch.cuda.is_available() and importlib.util.find_spec(_PACKAGES[name]) is not None

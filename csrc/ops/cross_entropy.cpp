@@ -1,0 +1,144 @@
+// The linear cross-entropy. xops/_ops/cross_entropy.py documents the op.
+#include <torch/csrc/stable/ops.h>
+
+#include "ops/arguments.h"
+#include "ops/steps.h"
+#include "rowwise/loss.h"
+
+namespace xops {
+namespace {
+
+using rowwise::LossChunk;
+using rowwise::Reduction;
+
+enum Wanted { kX = 1, kWeight = 2, kBias = 4 };
+
+// A few roundings of a running total stay within the accuracy rule, and spare an fp32 copy of it.
+constexpr int64_t kMostNarrowChunks = 4;
+// Lifts the probabilities of a large vocabulary into fp16's normal range.
+constexpr float kHalfLift = 1 << 14;
+
+// As many slots as the workspace has room for, in equal chunks.
+int64_t chunk_slots(int64_t tokens, int64_t bytes_for_each, int64_t workspace) {
+  const int64_t most = std::clamp<int64_t>(workspace / bytes_for_each, 1, gemm::kMaxExtent);
+  return most < 256 ? std::min(tokens, most) : chunk_length(tokens, most / 256 * 256);
+}
+
+// Fills the chunk's losses and, for a gradient, its logits' matrix and scales.
+void through_softmax(Call& call, Steps& steps, LossChunk& c, const Matrix& weight, bool fused) {
+  const int size = c.live.size;
+  c.x = call.scratch(size, weight.cols, call.dtype());
+  if (c.wants_gradient || !fused) c.logits = call.scratch(size, weight.rows, call.dtype());
+  c.labels = call.array<int>(size);
+  if (fused) c.label_logits = call.array<float>(size);
+  if (c.wants_gradient) {
+    c.scales = call.array<float>(size);
+    c.narrow_scales = call.scratch(1, size, call.dtype());
+    c.granule = call.hopper() ? gemm::kTileK : size;
+  }
+  rowwise::gather_tokens(c, call.stream());
+  if (fused) {
+    const auto [partials, tile_cols] = static_cast<HopperSteps&>(steps).softmax(
+        {c.live, c.x, weight, c.bias, c.map, c.labels, c.label_logits, c.logits});
+    rowwise::finish_exponentials(c, partials, tile_cols, call.stream());
+  } else {
+    steps.live_linear({{{{c.x, weight}}, c.logits, c.bias}, {c.live}});
+    rowwise::finish_logits(c, call.stream());
+  }
+}
+
+Tensors forward(Tensor x, Tensor weight, OptionalTensor bias, Tensor target, OptionalTensor dlosses,
+                int64_t ignore_index, int64_t reduction, double smoothing, double scale, double cap,
+                int64_t wanted, int64_t in_float, int64_t workspace) {
+  require(x.dim() >= 1 && weight.dim() == 2 && target.scalar_type() == ScalarType::Long);
+  const int64_t d = x.sizes().back(), v = weight.size(0), t = target.numel();
+  const Sizes token_sizes(x.sizes().begin(), x.sizes().end() - 1);
+  require_like(x, weight, {v, d});
+  require_like(x, bias, {v});
+  require_beside(x, target, token_sizes);
+  if (dlosses) require_beside(x, *dlosses, token_sizes);
+  require(reduction >= 0 && reduction <= 2 && (bias || !(wanted & kBias)));
+  if (tier_for(x) == Tier::kReference || std::min({t, d, v}) == 0) {
+    return run_reference<Tensors>("cross_entropy_forward", x, weight, bias, target, dlosses,
+                                  ignore_index, reduction, smoothing, scale, cap, wanted, in_float,
+                                  workspace);
+  }
+  require(!dlosses || dlosses->scalar_type() == ScalarType::Float);
+  check(std::max({t, d, v}) <= gemm::kMaxExtent, "T, D or V is above the limit of 2^28");
+  if (!target.is_contiguous()) target = torch::stable::contiguous(target);
+  if (dlosses && !dlosses->is_contiguous()) dlosses = torch::stable::contiguous(*dlosses);
+
+  Call call(x);
+  const DType dtype = call.dtype();
+  const bool half = dtype == DType::kFloat16, reduces = Reduction(reduction) != Reduction::kNone;
+  const bool mean = Reduction(reduction) == Reduction::kMean;
+  // The epilogue's exponentials need bf16's range, and cannot take in the smoothing's constant.
+  const bool fused = call.hopper() && smoothing == 0 && !(half && wanted);
+  const bool lifted = half && reduces && wanted;
+  const int64_t logit_bytes = wanted || !fused ? size_of(dtype) * padded(v) : 0;
+  const int64_t chunk =
+      chunk_slots(t, logit_bytes + v / 16 + (size_of(dtype) + 4) * padded(d), workspace);
+
+  Tensors results{call.empty(reduces ? Sizes{} : token_sizes, DType::kFloat32),
+                  call.empty({}, DType::kFloat32)};
+  const auto result = [&](Wanted input, const Sizes& sizes) {
+    const DType type = half || in_float & input ? DType::kFloat32 : dtype;
+    return wanted & input ? call.view(results.emplace_back(call.empty(sizes, type))) : Matrix{};
+  };
+  const Matrix dx = result(kX, sizes_of(x));
+  const Matrix finals[] = {result(kWeight, {v, d}), result(kBias, {v}).t()};
+  Matrix totals[] = {finals[0], finals[1]};
+  std::vector<rowwise::Copy> narrowings;
+  for (Matrix& total : totals) {
+    if (!total || total.dtype == DType::kFloat32 || t <= kMostNarrowChunks * chunk) continue;
+    const Matrix wide{call.array<float>(v * total.cols), v, total.cols, total.cols};
+    narrowings.push_back({wide, std::exchange(total, wide)});
+  }
+
+  int* const slots = call.array<int>(t + 1);
+  const rowwise::Tokens tokens{int(t), data<int64_t>(target), slots, slots + t,
+                               reduces ? call.array<float>(t) : data<float>(results[0])};
+  const LossChunk common{.tokens = tokens,
+                         .all_x = call.view(x),
+                         .weight = call.view(weight),
+                         .bias = call.view(bias),
+                         .map = {float(scale), float(cap)},
+                         .smoothing = float(smoothing),
+                         .multiplier = lifted ? kHalfLift / std::max<float>(1, std::abs(scale)) : 1,
+                         .dlosses = dlosses ? data<float>(*dlosses) : nullptr,
+                         .mean = mean && !lifted,
+                         .wants_gradient = wanted != 0};
+  rowwise::sort_tokens(tokens, ignore_index, v, call.stream());
+
+  with_steps(call, [&](Steps& steps) {
+    const Matrix w = steps.operand(common.weight);
+    steps.in_chunks(t, chunk, [&](int64_t first, int64_t count) {
+      LossChunk c = common;
+      c.live = {tokens.labelled, int(first), int(count)};
+      through_softmax(call, steps, c, w, fused);
+      if (dx) {
+        const Matrix rows = call.scratch(count, d, DType::kFloat32);
+        steps.live_linear({{{{c.logits, w.t()}}, rows}, {c.live}});
+        rowwise::scatter_tokens(c, rows, dx, call.stream());
+      }
+      const Matrix others[] = {c.x.t(), c.narrow_scales};
+      for (int i = 0; i < 2; ++i) {
+        if (!totals[i]) continue;
+        steps.live_linear(
+            {{.terms = {{c.logits.t(), others[i]}}, .out = totals[i], .accumulate = first > 0},
+             {c.live, true}});
+      }
+    });
+  });
+  rowwise::copy(narrowings, call.stream());
+  rowwise::total_loss({tokens, mean, lifted ? 1 / common.multiplier : 0,
+                       reduces ? data<float>(results[0]) : nullptr, data<float>(results[1])},
+                      call.stream());
+  return results;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(xops, CUDA, m) { m.impl("cross_entropy_forward", TORCH_BOX(&forward)); }
+
+}  // namespace xops

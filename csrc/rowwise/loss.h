@@ -1,0 +1,76 @@
+// The row kernels of the linear cross-entropy. Tokens are sorted into slots, those with a label
+// first, and the products then work on chunks of slots.
+#pragma once
+
+#include "common/device.h"
+#include "common/live.h"
+#include "common/matrix.h"
+#include "common/softmax.h"
+
+namespace xops::rowwise {
+
+// As in xops/_ops/cross_entropy.py.
+enum class Reduction { kNone, kMean, kSum };
+
+struct Tokens {
+  int count;
+  const int64_t* targets;
+  int* in_slot;   // the token in each slot
+  int* labelled;  // how many have a label
+  float* losses;  // of each token
+};
+
+// Fills in_slot and labelled, and gives the other tokens a loss of 0. A label outside the
+// vocabulary fails a device-side assertion, as it does in PyTorch.
+void sort_tokens(const Tokens& tokens, int64_t ignore_index, int vocabulary, const Stream& stream);
+
+// loss = the sum or mean of the tokens' losses, and factor = `pending`, over their count for a
+// mean.
+struct TotalArgs {
+  Tokens tokens;
+  bool mean;
+  float pending;  // or 0 for a factor of 1
+  float *loss, *factor;
+};
+void total_loss(const TotalArgs& args, const Stream& stream);
+
+// One chunk of slots. All matrices but the first three are padded, and have a row for each slot.
+struct LossChunk {
+  Tokens tokens;
+  Live live;
+  Matrix all_x, weight, bias;
+  LogitMap map;
+  float smoothing;
+
+  // A token's gradient is that of its loss, times these.
+  float multiplier;
+  const float* dlosses;  // optional, for each token
+  bool mean;             // divides by the number of labelled tokens
+
+  Matrix x;
+  Matrix logits;  // becomes their gradient, up to the row's scale
+  int* labels;
+  float* label_logits;  // optional
+  bool wants_gradient;
+  // For a gradient: each row's scale, also as a row vector of the operands' dtype. The rows of x
+  // are multiplied by it. Dead rows are zeroed as far as a multiple of `granule`.
+  float* scales;
+  Matrix narrow_scales;
+  int granule;
+};
+
+// Fills x, labels and label_logits.
+void gather_tokens(const LossChunk& chunk, const Stream& stream);
+
+// The losses and the gradient, from logits that hold the products plus the bias.
+void finish_logits(const LossChunk& chunk, const Stream& stream);
+
+// The same from what the softmax epilogue left, for tiles of `tile_cols` columns.
+void finish_exponentials(const LossChunk& chunk, const PartialSoftmax* partials, int tile_cols,
+                         const Stream& stream);
+
+// Each slot's row of the fp32 `rows`, scaled, to its token's row of dx; zeros for a dead slot.
+void scatter_tokens(const LossChunk& chunk, const Matrix& rows, const Matrix& dx,
+                    const Stream& stream);
+
+}  // namespace xops::rowwise

@@ -1,0 +1,215 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import xops
+from tests.support import (
+    LAYOUTS,
+    ROOT,
+    assert_same_bits,
+    both_losses,
+    check_loss,
+    kernel_names,
+    loss_inputs,
+    step,
+)
+from xops.functional import cross_entropy
+from xops.testing import assert_accurate, assert_matches
+
+each_reduction = pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+OPTIONS = [
+    {},
+    {"label_smoothing": 0.1},
+    {"logit_scale": 0.125},
+    {"logit_scale": -3.0},
+    {"softcap": 2.0},
+    {"softcap": 1e6},
+    {"label_smoothing": 0.3, "logit_scale": 2.0, "softcap": 3.0},
+]
+
+
+@pytest.fixture
+def workspace(monkeypatch):
+    return lambda size: monkeypatch.setattr(cross_entropy, "WORKSPACE_BYTES", size)
+
+
+@each_reduction
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_options(device, dtype, reduction, options):
+    check_loss(device, dtype, {"reduction": reduction, **options})
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_evaluation(device, dtype, options):
+    check_loss(device, dtype, {"reduction": "none", **options}, trained=())
+
+
+@pytest.mark.parametrize(
+    ("t", "d", "v"),
+    [(1, 64, 352), (300, 77, 341), (130, 1, 200), (50, 64, 1), (40, 32, 2), (260, 96, 5003)],
+)
+def test_shapes(device, dtype, t, d, v):
+    check_loss(device, dtype, t=t, d=d, v=v, ignored=0 if t == 1 else 0.3)
+
+
+@each_reduction
+@pytest.mark.parametrize("t", [(), (3, 7), (2, 3, 2, 5)], ids=str)
+def test_leading_dimensions(device, reduction, t):
+    check_loss(device, options={"reduction": reduction}, t=t, ignored=0)
+
+
+@pytest.mark.parametrize("trained", [("x",), ("weight",), ("bias",)], ids=str)
+@each_reduction
+def test_only_some_gradients(device, trained, reduction):
+    check_loss(device, options={"reduction": reduction}, trained=trained)
+
+
+def test_no_bias(device, dtype):
+    check_loss(device, dtype, bias=None)
+
+
+@pytest.mark.parametrize("active", [torch.bfloat16, torch.float16], ids=str)
+@each_reduction
+def test_autocast(device, active, reduction):
+    check_loss(device, torch.float32, {"reduction": reduction}, autocast=active)
+
+
+def test_an_ignore_index_inside_the_vocabulary(device):
+    inputs = loss_inputs(device, v=3, ignored=0)
+    assert_matches(*both_losses(ignore_index=0, reduction="none"), inputs)
+
+
+def test_shifted_labels(device):
+    def shifted(f):
+        return lambda x, weight, bias, target: f(x[:, :-1], weight, bias, target[:, 1:])
+
+    assert_matches(*map(shifted, both_losses(reduction="none")), loss_inputs(device, t=(3, 20)))
+
+
+@each_reduction
+@pytest.mark.parametrize("t", [0, 300])
+def test_nothing_to_learn(device, dtype, reduction, t, workspace):
+    workspace(1 << 17)
+    inputs = loss_inputs(device, dtype, t=t, ignored=1)
+    fused, eager = both_losses(reduction=reduction)
+    expected = eager(*inputs.values())
+    loss, *grads = step(fused, inputs, torch.ones_like(expected))
+    torch.testing.assert_close(loss, expected, equal_nan=True)
+    assert not any(grad.any() for grad in grads)
+
+
+@pytest.mark.parametrize("ignored", [0, 0.5, 0.99])
+@pytest.mark.parametrize("size", [1 << 20, 1 << 18, 1 << 15], ids=["few", "some", "many"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("d", [64, 45])
+def test_error_does_not_grow_with_the_chunks(device, dtype, workspace, size, ignored, d):
+    workspace(size)
+    check_loss(device, dtype, t=1500, d=d, ignored=ignored, draws=2)
+
+
+def test_chunks_in_fp32(device, workspace):
+    workspace(1 << 20)
+    check_loss(device, torch.float32, t=1500)
+
+
+@pytest.mark.parametrize("autocast", [None, torch.float16], ids=str)
+def test_fp16_gradients_do_not_underflow_before_the_loss_scale(device, autocast):
+    def scaled(f):
+        return lambda *args: f(*args) * 65536
+
+    inputs = loss_inputs(device, torch.float32 if autocast else torch.float16, t=4000, v=3000)
+    inputs["x"] = (inputs["x"].detach() / 256).requires_grad_()
+    assert_matches(*map(scaled, both_losses()), inputs, autocast=autocast)
+
+
+@pytest.mark.parametrize("logit_scale", [10.0, 40.0, 1000.0])
+@pytest.mark.parametrize("right", [False, True], ids=["wrong labels", "right labels"])
+def test_logits_far_from_the_labels(device, logit_scale, right):
+    draws = [loss_inputs(device, t=150, v=1100) for _ in range(2)]
+    for inputs in draws if right else ():
+        inputs["target"] = torch.addmm(inputs["bias"], inputs["x"], inputs["weight"].T).argmax(1)
+    assert_matches(*both_losses(reduction="none", logit_scale=logit_scale), *draws)
+
+
+def test_a_bias_of_minus_infinity_masks_a_word(device, dtype):
+    inputs = loss_inputs(device, dtype, v=700)
+    inputs["bias"].detach()[100:] = -torch.inf
+    inputs["target"].clamp_(max=99)
+    assert_matches(*both_losses(reduction="none"), inputs)
+
+
+def test_a_nan_stays_in_its_token(device):
+    inputs = loss_inputs(device, t=9, ignored=0, trained=("x",))
+    inputs["x"].detach()[4, 7] = torch.nan
+    losses, dx = step(both_losses(reduction="none")[0], inputs)
+    assert losses.isnan().tolist() == dx.isnan().any(1).tolist() == [i == 4 for i in range(9)]
+
+
+def test_a_plain_backward(device, dtype):
+    """With an upstream gradient of 1, nothing is scaled."""
+    inputs = loss_inputs(device, dtype)
+    exact = {n: v if n == "target" else v.double() for n, v in inputs.items()}
+    (fused, eager), one = both_losses(), torch.ones((), device=device)
+    runs = step(fused, inputs, one), step(eager, inputs, one), step(eager, exact, one)
+    for name, *values in list(zip(("loss", "dx", "dweight", "dbias"), *runs, strict=True))[1:]:
+        assert_accurate(name, *values)
+
+
+@pytest.mark.parametrize("label", [341, -1])
+def test_a_bad_label_on_the_cpu(label):
+    inputs = loss_inputs("cpu", v=341)
+    inputs["target"][3] = label
+    with pytest.raises(IndexError, match=f"Target {label} is out of bounds"):
+        xops.linear_cross_entropy(**inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("label", [8, -1])
+def test_a_bad_label_on_the_gpu(label):
+    code = (
+        "import torch, xops; x = torch.ones(8, 8).cuda().bfloat16(); "
+        f"print(xops.linear_cross_entropy(x, x, torch.full((8,), {label}).cuda()))"
+    )
+    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert "label_is_in_the_vocabulary" in result.stdout + result.stderr
+    assert "device-side assert triggered" in result.stderr
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("trained", "products"), [((), 1), (("x",), 2), (("x", "weight"), 3)])
+def test_the_number_of_products(trained, products):
+    inputs = loss_inputs("cuda", trained=trained, bias=None)
+    fused = both_losses()[0]
+    names = kernel_names(lambda: step(fused, inputs) if trained else fused(*inputs.values()))
+    gemms = [name for name in names if "gemm_kernel" in name]
+    assert len(gemms) == products
+    assert "SoftmaxArgs" in gemms[0]
+
+
+def test_same_bits_every_run(device, workspace):
+    workspace(1 << 22)
+    inputs = loss_inputs(device, t=1500, v=3000)
+    assert_same_bits(*(step(both_losses()[0], inputs) for _ in range(2)))
+
+
+@each_reduction
+def test_gradcheck(device, reduction):
+    inputs = loss_inputs(device, torch.float64, t=6, d=3, v=5)
+    fused = both_losses(reduction=reduction, **OPTIONS[-1])[0]
+    torch.autograd.gradcheck(fused, tuple(inputs.values()))
+
+
+@given(
+    sizes=st.fixed_dictionaries(
+        {"t": st.integers(8, 400), "d": st.integers(8, 200), "v": st.integers(8, 1500)}
+    ),
+    layouts=st.fixed_dictionaries(dict.fromkeys(("x", "weight", "bias"), st.sampled_from(LAYOUTS))),
+    options=st.sampled_from(OPTIONS),
+)
+def test_random_shapes_and_strides(device, sizes, layouts, options):
+    check_loss(device, options={"reduction": "none", **options}, draws=1, **sizes, **layouts)

@@ -1,0 +1,43 @@
+"""Which gradients a Function computes, and when its backward may overwrite what it saved."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def gradient_bits(inputs: Sequence[Any], needs: Sequence[bool]) -> tuple[int, int]:
+    """A bit for each input that needs a gradient, and the bits of those that are in fp32."""
+    wanted = in_float = 0
+    for index, tensor in enumerate(inputs):
+        if needs[index]:
+            wanted |= 1 << index
+            if tensor.dtype is torch.float32:
+                in_float |= 1 << index
+    return wanted, in_float
+
+
+def spread(grads: Iterable[Tensor], needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    """The wanted gradients in their inputs' places."""
+    left = iter(grads)
+    return tuple([next(left) if needed else None for needed in needs])
+
+
+def owns_saved(result: Tensor) -> bool:
+    """For a forward: whether nobody else can reach what it saves.
+
+    A saved-tensor hook may keep what it is given, and a tracer's tensors are subclasses.
+    """
+    return (
+        torch._C._autograd._top_saved_tensors_default_hooks(True) is None and type(result) is Tensor
+    )
+
+
+def is_last_use(ctx: Any) -> bool:
+    """For a backward whose forward set `ctx.owns_saved`."""
+    return bool(
+        ctx.owns_saved
+        and not torch.compiler.is_compiling()
+        and not torch._C._autograd._get_current_graph_task_keep_graph()
+    )
