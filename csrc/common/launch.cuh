@@ -5,6 +5,7 @@
 
 #include <cuda_runtime.h>
 
+#include <atomic>
 #include <climits>
 #include <cstdint>
 
@@ -41,14 +42,14 @@ void launch(void (*kernel)(Params), const Params& params, LaunchShape shape, con
              "launching a kernel");
 }
 
-inline constexpr int kRegistersInSm = 65536;
-
-// For each thread.
-template <class Params>
-int registers_of(void (*kernel)(Params)) {
-  cudaFuncAttributes attributes;
-  check_cuda(cudaFuncGetAttributes(&attributes, kernel), "reading a kernel's attributes");
-  return attributes.numRegs;
+// Lets the kernel have up to `bytes`, which must be the same in every call.
+template <auto Kernel>
+void reserve_shared_memory(int bytes, const Device& device) {
+  static std::atomic<bool> reserved[kMaxDevices];
+  if (reserved[device.index]) return;
+  check_cuda(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+             "reserving shared memory");
+  reserved[device.index] = true;
 }
 
 // Returns once all earlier work on the stream is complete and visible, and lets the next kernel

@@ -35,9 +35,11 @@ struct Rows {
 // Rows that go by one number.
 struct NumberedRows : Rows {
   Divisor sizes[2] = {Divisor(1), Divisor(1)};  // of the inner and the middle dimension
+  bool flat = true;                             // the inner one is all there is
 
   template <class T>
   XOPS_HOST_DEVICE T* row(uint32_t inner) const {
+    if (flat) return static_cast<T*>(data) + inner * strides[0];
     uint32_t middle = sizes[0].take(inner);
     const uint32_t outer = sizes[1].take(middle);
     return at<T>(inner, middle, outer);

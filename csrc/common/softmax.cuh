@@ -18,7 +18,7 @@ class SoftCap {
 
   __device__ __forceinline__ float operator()(float x) const {
     const float u = x * inverse_, square = u * u;
-    if constexpr (std::is_same_v<T, float>) return cap_ * tanhf(u);
+    if constexpr (std::is_same_v<T, float>) return __fmul_rn(cap_, tanhf(u));
     // The series takes over where the exponential's form would cancel.
     const float near = fmaf(x * square, fmaf(square, 2.0f / 15, -1.0f / 3), x);
     const float far = fmaf(reciprocal<T>(1.0f + exponential<T>(2 * u)), -2 * cap_, cap_);

@@ -1,7 +1,6 @@
 // Compiles the kernel for every tile of an epilogue, and launches the one that a plan names.
 #pragma once
 
-#include <atomic>
 #include <utility>
 
 #include "gemm/epilogues/gate_up.cuh"
@@ -16,13 +15,7 @@ template <class T, class Config, class Epilogue, class Args>
 void launch_tile(std::span<const Args> problems, const Plan& plan, const Stream& stream) {
   constexpr auto kernel = gemm_kernel<T, Config, Epilogue>;
   constexpr int kSharedBytes = sizeof(SharedStorage<Config, Epilogue::kStagingBytes>);
-  static std::atomic<bool> configured[kMaxDevices];
-  if (!configured[stream.device.index]) {
-    check_cuda(
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
-        "reserving shared memory");
-    configured[stream.device.index] = true;
-  }
+  reserve_shared_memory<kernel>(kSharedBytes, stream.device);
   KernelParams<Epilogue> params{plan.schedule};
   for (size_t p = 0; p < problems.size(); ++p) {
     params.problems[p].set(problems[p], plan.schedule.grids[p]);

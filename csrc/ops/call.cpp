@@ -125,6 +125,7 @@ NumberedRows Call::rows(const Tensor& tensor) {
     if (merged[level] == 1) rows.strides[level] = strides[d];
     merged[level] *= sizes[d];
   }
+  rows.flat = merged[1] == 1;
   for (int level = 0; level < 2; ++level) rows.sizes[level] = Divisor(merged[level]);
   return rows;
 }

@@ -74,9 +74,10 @@ bool repeats_elements(const Tensor& tensor) {
 }
 
 void forward_in_place(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved) {
-  // Two threads would write one element here. PyTorch's copy either manages that or refuses.
-  const bool shared = q.data_ptr() == k.data_ptr() || repeats_elements(q) || repeats_elements(k);
-  if (!require_fit(q, k, cos, sin) || shared) {
+  const bool fused = require_fit(q, k, cos, sin);
+  require(!repeats_elements(q) && !repeats_elements(k));
+  // Where k is q, both results have to be computed before either is written.
+  if (!fused || q.data_ptr() == k.data_ptr()) {
     return run_reference<void>("rope_forward_", q, k, cos, sin, interleaved);
   }
   rotate(Call(q), q, k, cos, sin, {q, k}, interleaved, false);

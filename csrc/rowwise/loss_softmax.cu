@@ -96,7 +96,11 @@ __global__ void __launch_bounds__(kLargestBlock, 1)
   const int vocabulary = c.logits.cols, label = c.labels[row.slot];
   const T* const start = c.logits.at<T>(row.slot, 0);
   const SoftCap<T> cap(c.map.cap);
-  const auto logit = [&](float raw) { return Capped ? cap(raw * c.map.scale) : raw * c.map.scale; };
+  // Both passes must round a logit alike, so its product is never fused into a later sum.
+  const auto logit = [&](float raw) {
+    const float scaled = __fmul_rn(raw, c.map.scale);
+    return Capped ? cap(scaled) : scaled;
+  };
   const float label_logit = logit(to_float(start[label]));
 
   PartialSoftmax own{kLeastBase, 0};

@@ -2,7 +2,6 @@
 // member. A row that is too long for that goes in segments, and is read twice.
 #pragma once
 
-#include <cstdlib>
 #include <initializer_list>
 
 #include "common/launch.cuh"
@@ -14,9 +13,6 @@ namespace xops::rowwise {
 
 inline constexpr int kLargestTeam = 512;  // leaves a thread 128 registers
 inline constexpr int kScalarShare = 4;    // each of its elements has an address to keep
-inline int knob(const char* name, int otherwise) {
-  return getenv(name) ? atoi(getenv(name)) : otherwise;
-}
 
 template <class T, int Vectors, bool Aligned, bool Segmented>
 struct NormConfig {
@@ -34,20 +30,43 @@ struct NormConfig {
     return Share<kN, int>::template of_row<Aligned>(position, width);
   }
 
+  static __device__ __forceinline__ void fetch(const NumberedRows& rows, int row, const Team& team,
+                                               int segment, int width, Raw (&to)[Vectors]) {
+    const T* start = rows.row<T>(row);
+#pragma unroll
+    for (int v = 0; v < Vectors; ++v)
+      to[v] = share(team, segment, v, width).fetch(start, rows.col_stride);
+  }
+
   // What multiplies the share's normalised values.
   static __device__ __forceinline__ void gains(const Norm& norm, const Share<kN, int>& share,
                                                float (&values)[kN]) {
-    if (norm.weight) share.load(norm.weight, values);
 #pragma unroll
-    for (float& value : values) value = norm.weight ? value + norm.offset : 1;
+    for (float& value : values) value = 1;
+    if (!norm.weight) return;
+    share.load(norm.weight, values);
+#pragma unroll
+    for (float& value : values) value += norm.offset;
   }
 };
 
+template <class Args>
+struct NormParams {
+  Args args;
+  int team, teams;
+  float inverse_width;
+};
+
 struct NormLayout {
+  struct Preference {
+    int threads;        // in a block
+    bool most_vectors;  // for each member, or else the fewest, among counts that fit equally well
+  };
+
   bool aligned, segmented;
   int vectors, team, teams;  // for each member, each row and each block
 
-  NormLayout(const Norm& norm, std::initializer_list<const Rows*> others) {
+  NormLayout(const Norm& norm, std::initializer_list<const Rows*> others, Preference preference) {
     const int n = 16 / size_of(norm.x.dtype);
     aligned = norm.width % n == 0 && norm.x.aligned(16) &&
               norm.weight.rows_aligned(vector_bytes(n, norm.weight.dtype));
@@ -58,15 +77,20 @@ struct NormLayout {
     const int most = aligned ? 4 : 2;
     vectors = most;
     for (int count = most; count >= 2 && team_for(count) <= kLargestTeam; --count) {
-      if (count * team_for(count) <= vectors * team_for(vectors)) vectors = count;
+      const int places = count * team_for(count) + preference.most_vectors;
+      if (places <= vectors * team_for(vectors)) vectors = count;
     }
-    if (knob("XV", 0)) vectors = knob("XV", 0);
     segmented = team_for(vectors) > kLargestTeam;
     team = std::min(team_for(vectors), kLargestTeam);
-    teams = std::max(1, knob("XB", 128) / team);
+    teams = std::max(1, preference.threads / team);
   }
 
   int threads() const { return team * teams; }
+
+  template <class Args>
+  NormParams<Args> params(const Args& args) const {
+    return {args, team, teams, 1.0f / args.width};
+  }
 
   // Calls f with a value of the NormConfig to run.
   template <class F>
@@ -79,13 +103,6 @@ struct NormLayout {
       vectors == 3 ? f(NormConfig<T, 3, true, false>{}) : f(NormConfig<T, 4, true, false>{});
     });
   }
-};
-
-template <class Args>
-struct NormParams {
-  Args args;
-  int team, teams;
-  int prefetch = knob("XP", 0);
 };
 
 }  // namespace xops::rowwise

@@ -16,16 +16,10 @@ __global__ void __launch_bounds__(kLargestTeam) norm_forward_kernel(const NormPa
 
   Raw x[kVectors];
   const auto fetch = [&](int segment) {
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v)
-      x[v] = Config::share(team, segment, v, width).fetch(a.x.row<T>(row), a.x.col_stride);
+    Config::fetch(a.x, row, team, segment, width, x);
     if (!a.residual) return;
     Raw residual[kVectors];
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      const auto share = Config::share(team, segment, v, width);
-      residual[v] = share.fetch(a.residual.row<T>(row), a.residual.col_stride);
-    }
+    Config::fetch(a.residual, row, team, segment, width, residual);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       float sums[kN];
@@ -42,7 +36,7 @@ __global__ void __launch_bounds__(kLargestTeam) norm_forward_kernel(const NormPa
 #pragma unroll
     for (int i = 0; i < kVectors * kN; ++i) squares += x[i / kN][i % kN] * x[i / kN][i % kN];
   }
-  const float scale = rsqrtf(team.sum(squares) / a.width + a.eps);
+  const float scale = rsqrtf(team.sum(squares) * p.inverse_width + a.eps);
 
 #pragma unroll 1
   for (int segment = segments - 1; segment >= 0; --segment) {
@@ -62,9 +56,9 @@ __global__ void __launch_bounds__(kLargestTeam) norm_forward_kernel(const NormPa
 }
 
 void norm_forward(const NormArgs& args, const Stream& stream) {
-  const NormLayout layout(args, {&args.residual});
+  const NormLayout layout(args, {&args.residual}, {.threads = 128, .most_vectors = false});
   layout.with_config(args.x.dtype, [&]<class Config>(Config) {
-    launch(norm_forward_kernel<Config>, {args, layout.team, layout.teams},
+    launch(norm_forward_kernel<Config>, layout.params(args),
            {ceil_div(args.rows, layout.teams), layout.threads()}, stream);
   });
 }

@@ -14,8 +14,11 @@ class Team {
     return threads <= 32 ? std::bit_ceil(unsigned(threads)) : round_up(threads, 32);
   }
 
-  __device__ explicit Team(int size)
-      : size(size), index(threadIdx.x / size), member(threadIdx.x % size) {}
+  // With a barrier each, teams do not wait for one another. But an SM then holds few blocks.
+  enum Barrier { kBlockBarrier, kOwnBarrier };
+
+  __device__ explicit Team(int size, Barrier barrier = kBlockBarrier)
+      : size(size), index(threadIdx.x / size), member(threadIdx.x % size), barrier_(barrier) {}
 
   // Each member gets the sums over the team, in a fixed order. The whole block must take part.
   __device__ __forceinline__ float2 sum(float2 values) {
@@ -43,7 +46,10 @@ class Team {
     __shared__ float2 buffers[2][32];
     float2* warps = buffers[turn_ ^= 1];
     if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = v;
-    __syncthreads();
+    if (barrier_ == kOwnBarrier)
+      asm volatile("bar.sync %0, %1;" ::"r"(1 + index), "r"(size) : "memory");
+    else
+      __syncthreads();
     warps += index * (size / 32);
     v = warps[0];
 #pragma unroll 4
@@ -51,6 +57,7 @@ class Team {
     return v;
   }
 
+  const Barrier barrier_;
   int turn_ = 0;
 };
 

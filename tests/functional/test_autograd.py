@@ -8,6 +8,7 @@ from torch.utils import checkpoint
 
 from tests.calls import CALLS
 from tests.support import assert_same_bits, step, tensor
+from xops.testing import assert_matches
 
 
 @pytest.fixture(params=CALLS)
@@ -21,14 +22,24 @@ def trained(inputs):
 
 
 @pytest.mark.parametrize("layout", ["transposed", "offset", "stepped", "stride 0"])
-def test_gradient_layouts(call, layout):
-    y = call[0](*call[1].values())
-    if layout == "stride 0" or y.dim() == 0:
-        dy = y.new_full((), 0.7).expand_as(y)
-    else:
-        dy = tensor(y.shape, y.device, y.dtype, layout, grad=False)
-    # Another layout may take another order of summation.
-    torch.testing.assert_close(step(*call, dy), step(*call, dy.contiguous()), rtol=2**-6, atol=2e-3)
+@pytest.mark.parametrize("name", CALLS)
+def test_gradient_layouts(device, name, layout):
+    def relay(dy):
+        if layout == "stride 0" or dy.dim() == 0:
+            return dy.flatten()[0].expand_as(dy)
+        return tensor(dy.shape, device, dy.dtype, layout, grad=False).copy_(dy)
+
+    def relaying(function):
+        def call(*args):
+            y = function(*args)
+            y.register_hook(relay)
+            return y
+
+        return call
+
+    *functions, make = CALLS[name]
+    draws = (make(device, torch.bfloat16, t=72) for _ in range(8))
+    assert_matches(*map(relaying, functions), *draws)
 
 
 def test_retained_graph(call):

@@ -13,6 +13,7 @@ from tests.support import (
     assert_same_bits,
     both_losses,
     check_loss,
+    draws_for,
     kernel_names,
     loss_inputs,
     step,
@@ -212,4 +213,5 @@ def test_gradcheck(device, reduction):
     options=st.sampled_from(OPTIONS),
 )
 def test_random_shapes_and_strides(device, sizes, layouts, options):
-    check_loss(device, options={"reduction": "none", **options}, draws=1, **sizes, **layouts)
+    draws = draws_for(sizes["t"] // 4, sizes["v"])
+    check_loss(device, options={"reduction": "none", **options}, draws=draws, **sizes, **layouts)

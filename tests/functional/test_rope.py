@@ -134,7 +134,7 @@ def test_in_place_on_shared_elements(device):
     q, _, cos, sin = rope_inputs(device, trained=()).values()
     expected = xops.rope(q, q, cos, sin)[0]
     torch.testing.assert_close(xops.rope(q, q, cos, sin, inplace=True)[0], expected)
-    with pytest.raises(RuntimeError, match="single memory location"):
+    with pytest.raises(ValueError, match="q is an expanded tensor"):
         xops.rope(q[:, :1].expand_as(q), q.clone(), cos, sin, inplace=True)
 
 

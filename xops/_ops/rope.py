@@ -4,6 +4,8 @@
 `backward` it applies the transposed rotation, which gives the gradients.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -25,6 +27,13 @@ def check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *_: object) -> None:
         raise ValueError(
             f"cos has shape {list(cos.shape)}, expected an even width of at most q's {width}"
         )
+
+
+def _check_in_place(q: Tensor, k: Tensor, *rest: Any) -> None:
+    check(q, k, *rest)
+    for name, x in (("q", q), ("k", k)):
+        if any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.stride(), strict=True)):
+            raise ValueError(f"{name} is an expanded tensor, which cannot be rotated in place")
 
 
 def quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
@@ -77,5 +86,5 @@ forward_in_place = define(
     reference=_in_place,
     fake=lambda *_: None,
     flops=no_flops,
-    check=check,
+    check=_check_in_place,
 )
