@@ -7,6 +7,7 @@ import torch
 import xops
 from tests import support
 from tests.support import loss_inputs, mlp_inputs, norm_inputs, pack, rope_inputs, tensor
+from xops.functional.qkv import qkv
 
 
 def joined(function, join=torch.column_stack):
@@ -35,6 +36,7 @@ CALLS = {
         joined(support.eager_operand_sum),
         lambda *a, t: {"a": tensor((t, 48), *a), "b": tensor((48, 56), *a)},
     ),
+    "qkv": (joined(qkv), joined(support.eager_qkv), support.qkv_inputs),
     "rms_norm": (xops.rms_norm, support.eager_norm, lambda *a, t: norm_inputs(*a, (t, 48))),
     "add_rms_norm": (
         joined(support.fused_norm),

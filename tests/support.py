@@ -1,18 +1,22 @@
 """Inputs, and the plain PyTorch that defines what is right."""
 
+import collections
 import contextlib
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import xops
 from xops.testing import assert_matches
 
 ROOT = Path(__file__).parent.parent
 NAMES = ("x", "w1", "w2", "w3", "b1", "b2", "b3")
+QKV_NAMES = ("x", "wq", "wk", "wv", "bq", "bk", "bv")
 BIASES = NAMES[4:]
 LAYOUTS = ("contiguous", "transposed", "offset", "padded", "stepped")
 
@@ -35,6 +39,10 @@ def eager_silu_mul(gate, up=None, act=F.silu):
 def eager_operand_sum(a, b):
     product = a @ b
     return product, a.to(product.dtype).sum(1, dtype=product.dtype)
+
+
+def eager_qkv(x, *parameters):
+    return [F.linear(x, w, b) for w, b in zip(parameters[:3], parameters[3:], strict=True)]
 
 
 def widen(x):
@@ -125,6 +133,24 @@ def mlp_inputs(
     }
 
 
+def qkv_inputs(
+    device, dtype=torch.bfloat16, t=72, d=64, widths=(136, 48, 48), trained=QKV_NAMES, **layouts
+):
+    leading = t if isinstance(t, tuple) else (t,)
+    shapes = [(*leading, d), *((n, d) for n in widths), *zip(widths)]
+    return {
+        name: tensor(
+            shape,
+            device,
+            dtype,
+            layouts.get(name, "contiguous"),
+            d**-0.5 if name[0] == "w" else 1.0,
+            name in trained,
+        )
+        for name, shape in zip(QKV_NAMES, shapes, strict=True)
+    }
+
+
 def norm_inputs(device, dtype, shape, trained=("x", "weight", "residual"), **layouts):
     """There is a residual if it is given a layout."""
     layouts = {"x": "contiguous", "weight": "contiguous", **layouts}
@@ -211,6 +237,22 @@ def kernel_names(run):
     return [event.name for event in profile.events() if event.device_type.name == "CUDA"]
 
 
+def ops_run(run, counts=None):
+    """How often each op ran; with `counts`, only those whose one result that accepts."""
+    counter = collections.Counter()
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            if counts is None or (isinstance(result, torch.Tensor) and counts(result)):
+                counter[str(op.overloadpacket)] += 1
+            return result
+
+    with Counting():
+        run()
+    return counter
+
+
 @contextlib.contextmanager
 def constrained(kind, **constraints):
     xops._C.constrain(kind, **constraints)
@@ -220,7 +262,20 @@ def constrained(kind, **constraints):
         xops._C.constrain(kind)
 
 
-def run_python(*args):
-    result = subprocess.run([sys.executable, *args], cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+def run_python(*args, status=0):
+    """In the checkout, with its xops."""
+    paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+    result = subprocess.run(
+        [sys.executable, *args],
+        cwd=ROOT,
+        env=os.environ | {"PYTHONPATH": paths},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == status, result.stdout + result.stderr
     return result
+
+
+def torchrun(processes, *args):
+    options = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(processes)]
+    return run_python("-m", "torch.distributed.run", *options, *args)

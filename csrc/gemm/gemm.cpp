@@ -27,7 +27,7 @@ void run_typed(DType dtype, std::span<const Args> problems, const Plan& plan,
 
 Shape shape_of(const LinearArgs& args) {
   Shape shape = shape_of(args.terms[0].a, args.terms[0].b);
-  shape.k_blocks += k_blocks(args.terms[1].a);
+  for (const Term& term : std::span(args.terms).subspan(1)) shape.k_blocks += k_blocks(term.a);
   return shape;
 }
 

@@ -16,6 +16,8 @@
 
 namespace xops::gemm {
 
+inline constexpr int kMaxTerms = 3;
+
 struct Term {
   Matrix a, b;
 };
@@ -26,7 +28,7 @@ struct Term {
 // other. `a_sum` likewise has a row for each part of K and each column of tiles, to be added up.
 struct LinearArgs {
   static constexpr Kind kKind = Kind::kLinear;
-  Term terms[2];            // the second is optional, and laid out like the first
+  Term terms[kMaxTerms];    // the later ones are optional, and laid out like the first
   Matrix out;               // the operands' dtype or fp32
   Matrix bias;              // optional
   Matrix a_sum;             // optional; the operands' dtype or fp32

@@ -20,9 +20,9 @@ struct Operand {
   static constexpr int kSourceRows = Rows / Sources;
 
   CUtensorMap maps[Terms][Sources];
-  int second_term;  // the K block at which it begins
-  int last_origin;  // no tile begins after this row
-  int bytes;        // that land in each stage
+  int bounds[Terms + 1];  // the K blocks at which the terms begin and end
+  int last_origin;        // no tile begins after this row
+  int bytes;              // that land in each stage
   bool transposed, common;
 
   // TMA is slow to fill rows that do not exist. So the last tile moves back to end with the matrix,
@@ -31,11 +31,12 @@ struct Operand {
   void set(int term, const Matrix (&sources)[Sources], bool is_common, int granule) {
     const int rows = sources[0].rows;
     if (term == 0) {
-      second_term = ceil_div(sources[0].cols, kTileK);
+      bounds[0] = 0;
       transposed = !row_major(sources[0]);
       common = is_common;
       last_origin = round_up(std::max(0, rows - kSourceRows), transposed ? 8 : granule);
     }
+    bounds[term + 1] = bounds[term] + ceil_div(sources[0].cols, kTileK);
     const bool trimmed = !transposed && !common && rows < kSourceRows;
     const int box_rows = trimmed ? rows : common ? Rows / 2 : kSourceRows;
     bytes = (trimmed ? Sources * rows : Rows) * kRowBytes;
@@ -55,12 +56,14 @@ struct Operand {
   template <class Visit>
   __device__ __forceinline__ void walk(int tile, int k_begin, int k_end, Visit&& visit) const {
 #pragma unroll 1
-    for (int term = Terms > 1 && k_begin >= second_term; k_begin < k_end; ++term) {
-      const int end = Terms > 1 && term == 0 ? min(k_end, second_term) : k_end;
-      const int k = (k_begin - term * second_term) * kTileK, row = origin(tile);
+    for (int term = 0; k_begin < k_end; ++term) {
+      const int end = Terms > 1 ? min(k_end, bounds[term + 1]) : k_end;
+      if (end <= k_begin) continue;
+      const int k = (k_begin - (Terms > 1 ? bounds[term] : 0)) * kTileK, row = origin(tile);
       const auto with = [&](auto is_transposed, auto is_common) {
         visit(end - k_begin, [&](int block, auto&& copy) {
-          boxes<is_transposed, is_common>(maps[term], row, k + block * kTileK, copy);
+          boxes<is_transposed, is_common>(maps[Terms > 1 ? term : 0], row, k + block * kTileK,
+                                          copy);
         });
       };
       constexpr std::true_type kYes;

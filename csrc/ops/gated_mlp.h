@@ -23,10 +23,10 @@ struct Projections {
   gemm::GateUpArgs prepare(Call& call, Steps& steps, int64_t d, int64_t wide_h) const {
     const auto [gate_weight, up_weight] = pair(call.view(w1), call.view(w2));
     const auto [gate_bias, up_bias] = pair(call.view(b1).t(), call.view(b2).t());
-    const auto [gate, up] =
-        steps.operands(steps.widened(gate_weight, wide_h, d), steps.widened(up_weight, wide_h, d));
-    return {.w1 = gate,
-            .w2 = up,
+    Matrix weights[] = {steps.widened(gate_weight, wide_h, d), steps.widened(up_weight, wide_h, d)};
+    steps.make_operands(weights);
+    return {.w1 = weights[0],
+            .w2 = weights[1],
             .b1 = steps.widened(gate_bias.t(), 1, wide_h),
             .b2 = steps.widened(up_bias.t(), 1, wide_h)};
   }

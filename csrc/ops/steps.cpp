@@ -12,15 +12,15 @@ Matrix Steps::operand(const Matrix& m) {
   return transposed ? padded_copy(m.t(), m.cols, m.rows).t() : padded_copy(m, m.rows, m.cols);
 }
 
-std::pair<Matrix, Matrix> Steps::operands(const Matrix& first, const Matrix& second) {
-  using gemm::row_major;
-  if (!first || !call_.hopper() || (row_major(first.t()) && row_major(second.t()))) {
-    return {operand(first), operand(second)};
-  }
-  const auto by_rows = [&](const Matrix& m) {
-    return row_major(m) ? m : padded_copy(m, m.rows, m.cols);
+void Steps::make_operands(std::span<Matrix> matrices) {
+  const auto by_columns = [](const Matrix& m) {
+    return !gemm::row_major(m) && gemm::addressable(m);
   };
-  return {by_rows(first), by_rows(second)};
+  const bool any_layout =
+      !matrices[0] || !call_.hopper() || std::ranges::all_of(matrices, by_columns);
+  for (Matrix& m : matrices) {
+    m = any_layout ? operand(m) : gemm::row_major(m) ? m : padded_copy(m, m.rows, m.cols);
+  }
 }
 
 Matrix Steps::widened(const Matrix& m, int64_t rows, int64_t cols) {

@@ -24,8 +24,8 @@ class Steps {
 
   // The matrix itself if the GEMMs can read it where it lies, and else an aligned copy.
   Matrix operand(const Matrix& matrix);
-  // The same for two matrices that have to be laid out alike.
-  std::pair<Matrix, Matrix> operands(const Matrix& first, const Matrix& second);
+  // The same for matrices that have to be laid out alike.
+  void make_operands(std::span<Matrix> matrices);
   // The matrix itself if it has this size, and else a padded copy.
   Matrix widened(const Matrix& matrix, int64_t rows, int64_t cols);
   // An aligned copy, with zeros after its rows or its columns up to this size.

@@ -6,7 +6,16 @@ import pytest
 import torch
 
 import xops
-from tests.support import check_loss, check_mlp, constrained, eager_operand_sum, tensor
+from tests.support import (
+    check_loss,
+    check_mlp,
+    constrained,
+    eager_operand_sum,
+    eager_qkv,
+    qkv_inputs,
+    tensor,
+)
+from xops.functional.qkv import qkv
 from xops.testing import assert_matches
 
 _C = pytest.importorskip("xops._C", reason="needs the compiled extension")
@@ -48,6 +57,7 @@ def test_many_tiles_for_each_block(kind, tile, shared):
 def test_operand_sum_and_split_k(tile, shared, splits):
     with constrained(_C.Kind.linear, tile=tile, shared=shared, splits=splits):
         check_mlp("cuda", t=296, d=200, h=328, o=61)
+        assert_matches(qkv, eager_qkv, qkv_inputs("cuda", t=296, d=200, widths=(200, 72, 136)))
         for a, b in itertools.product(ORIENTATIONS, repeat=2):
             inputs = {
                 "a": tensor((296, 456), "cuda", layout=a),

@@ -7,8 +7,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import xops
+from tests.calls import CALLS
 from tests.support import (
     NAMES,
+    QKV_NAMES,
     both_losses,
     eager_packed,
     eager_swiglu,
@@ -16,6 +18,7 @@ from tests.support import (
     mlp_inputs,
     norm_inputs,
     pack,
+    qkv_inputs,
     rope_inputs,
     step,
     tensor,
@@ -82,6 +85,13 @@ def test_cross_entropy(device, dtype, reduction, wanted, in_float):
     torch.library.opcheck(ops.cross_entropy_forward, (*inputs, None, *settings))
 
 
+def test_qkv(device):
+    x, *weights, bq, _, bv = qkv_inputs(device, t=(3, 8), trained=()).values()
+    torch.library.opcheck(ops.qkv_forward, (x, weights, bq, None, bv))
+    dys = ops.qkv_forward(x, weights, None, None, None)
+    torch.library.opcheck(ops.qkv_backward, (dys, x, weights, 0b1111111, 0b0100101))
+
+
 def test_scale(device):
     factor = torch.tensor(0.3, device=device)
     for op in (ops.scale, ops.scale_):
@@ -132,6 +142,12 @@ def test_flops_of_packed_and_recomputed():
 @pytest.mark.parametrize("trained", [("x",), ("x", "weight", "bias")], ids=str)
 def test_flops_of_the_loss(trained):
     fused, eager = (flops(f, loss_inputs("cpu", trained=trained)) for f in both_losses())
+    assert fused == eager
+
+
+@pytest.mark.parametrize("trained", [QKV_NAMES, ("x",), ("wk",)], ids=str)
+def test_flops_of_qkv(trained):
+    fused, eager = (flops(f, qkv_inputs("cpu", trained=trained)) for f in CALLS["qkv"][:2])
     assert fused == eager
 
 

@@ -19,12 +19,13 @@ class Epilogue<Args, T, void, Config> {
  public:
   static constexpr bool kLive = Args::kKind == Kind::kLive;
   static constexpr int kProblems = kLive ? 1 : kMaxProblems;
+  static constexpr int kTerms = kLive ? 1 : kMaxTerms;
   static constexpr int kStagingBytes = Out::kBytes;
   static constexpr bool kCanSumA = !kLive;
   static constexpr bool kDefers = Config::kTile.defers();
 
   struct Params {
-    Operands<Config, kLive ? 1 : 2, 1> operands;
+    Operands<Config, kTerms, 1> operands;
     LiveExtent extent;
     Plane out;
     Matrix bias, a_sum;
@@ -34,7 +35,7 @@ class Epilogue<Args, T, void, Config> {
 
     void set(const Args& args, const Grid& grid) {
       if constexpr (kLive) extent = {args.extent.live, args.extent.is_k, args.accumulate};
-      for (int t = 0; t < (kLive ? 1 : 2) && args.terms[t].a; ++t) {
+      for (int t = 0; t < kTerms && args.terms[t].a; ++t) {
         operands.set(t, args.terms[t].a, {args.terms[t].b}, grid);
       }
       out = Plane::of(args.out);
