@@ -89,7 +89,7 @@ def measure(workload: Workload, names: list[str], rounds: int) -> Iterator[repor
         if count and step == "backward":
             continue  # a backward cannot be replayed without its forward
         jobs = {name: passes[name][step] for name in names}
-        with torch.set_grad_enabled(step != "inference"):
+        with torch.set_grad_enabled(step not in ("inference", "generate")):
             timed = {n: timing.graphed(j, count) for n, j in jobs.items()} if count else jobs
             times = timing.race(timed, rounds)
             held = DEVICE == "cuda" and step != "backward" and not count

@@ -54,6 +54,11 @@ def test_row_contenders_compute_the_same_gradients(text):
     [
         ("rows", "--shape rms_norm:8x32 --contenders xops eager", "TB/s"),
         ("loss", "--shape 8x16x41 --ignored 0.5 --contenders xops eager gemms", "8x16x41 bf16"),
+        (
+            "models",
+            "--model smollm2-135m --layers 1 --shape 1x4 --passes both --contenders xops",
+            "batch 1",
+        ),
     ],
 )
 def test_the_other_benchmarks_run(module, options, expected):

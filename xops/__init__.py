@@ -9,8 +9,11 @@ from xops.functional.rms_norm import rms_norm
 from xops.functional.rope import rope
 from xops.nn.rms_norm import RMSNorm
 from xops.nn.swiglu import SwiGLU
+from xops.patching.config import PatchConfig
+from xops.patching.patch import patch, unpatch
 
 __all__ = [
+    "PatchConfig",
     "RMSNorm",
     "SwiGLU",
     "explain",
@@ -18,9 +21,11 @@ __all__ = [
     "gelu_mul",
     "gemm_fused_operand_sum",
     "linear_cross_entropy",
+    "patch",
     "rms_norm",
     "rope",
     "silu_mul",
     "swiglu",
     "swiglu_packed",
+    "unpatch",
 ]

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 from hypothesis import given
@@ -9,13 +6,13 @@ from hypothesis import strategies as st
 import xops
 from tests.support import (
     LAYOUTS,
-    ROOT,
     assert_same_bits,
     both_losses,
     check_loss,
     draws_for,
     kernel_names,
     loss_inputs,
+    run_python,
     step,
 )
 from xops.functional import cross_entropy
@@ -176,7 +173,7 @@ def test_a_bad_label_on_the_gpu(label):
         "import torch, xops; x = torch.ones(8, 8).cuda().bfloat16(); "
         f"print(xops.linear_cross_entropy(x, x, torch.full((8,), {label}).cuda()))"
     )
-    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    result = run_python("-c", code, status=1)
     assert "label_is_in_the_vocabulary" in result.stdout + result.stderr
     assert "device-side assert triggered" in result.stderr
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from xops._ops import gated_mlp as ops
 from xops._ops.activation import SILU, activate, gelu_activation
 from xops._ops.gated_mlp import B3, BELOW_HIDDEN, W1, W2, W3, Maybe, X
+from xops.functional import distributed
 from xops.functional.autocast import autocast_inputs
 from xops.functional.entry import differentiable, refuse_double_backward
 from xops.functional.saving import gradient_bits, is_last_use, owns_saved, spread
@@ -58,13 +59,22 @@ def _plain(
     return F.linear(activate(gate, activation) * up, w3, b3)
 
 
-_gated_mlp = differentiable(
+gated_mlp = differentiable(
     "gated_mlp(Tensor x, Tensor w1, Tensor? w2, Tensor w3, Tensor? b1, Tensor? b2, Tensor? b3, "
     "int activation, bool recompute) -> Tensor",
     function=_GatedMLP,
     inference=_inference,
     plain=_plain,
 )
+
+
+def _separate(*args: Any) -> Tensor:
+    if args[2] is None:  # to the ops, that would mean that w1 is packed
+        raise TypeError("w2 must be a tensor, but got None; packed weights go to swiglu_packed")
+    if distributed.is_distributed(args[0], args[1]):
+        return distributed.gated_mlp(gated_mlp, *args)
+    y: Tensor = gated_mlp(*args)
+    return y
 
 
 def swiglu(
@@ -95,8 +105,7 @@ def swiglu(
     Returns:
         [..., O], in x's dtype or that of the active autocast.
     """
-    y: Tensor = _gated_mlp(x, w1, _not_packed(w2), w3, b1, b2, b3, SILU, recompute)
-    return y
+    return _separate(x, w1, w2, w3, b1, b2, b3, SILU, recompute)
 
 
 def geglu(
@@ -112,9 +121,7 @@ def geglu(
     recompute: bool = False,
 ) -> Tensor:
     """`swiglu` with F.gelu(gate, approximate=approximate) as the activation."""
-    activation = gelu_activation(approximate)
-    y: Tensor = _gated_mlp(x, w1, _not_packed(w2), w3, b1, b2, b3, activation, recompute)
-    return y
+    return _separate(x, w1, w2, w3, b1, b2, b3, gelu_activation(approximate), recompute)
 
 
 def swiglu_packed(
@@ -131,15 +138,8 @@ def swiglu_packed(
     w12 is [2H, D] or [2, H, D], and b12 is [2H] or [2, H].
     """
     w12, b12 = _flatten_pair(w12, 3), _flatten_pair(b12, 2)
-    y: Tensor = _gated_mlp(x, w12, None, w3, b12, None, b3, SILU, recompute)
+    y: Tensor = gated_mlp(x, w12, None, w3, b12, None, b3, SILU, recompute)
     return y
-
-
-def _not_packed(w2: Maybe) -> Tensor:
-    """To the ops, a w2 of None would mean that w1 is packed."""
-    if w2 is None:
-        raise TypeError("w2 must be a tensor, but got None; packed weights go to swiglu_packed")
-    return w2
 
 
 def _flatten_pair(value: Any, dims: int) -> Any:

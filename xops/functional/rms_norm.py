@@ -7,6 +7,7 @@ from torch import Tensor
 
 from xops._ops import rms_norm as ops
 from xops._ops.rms_norm import Maybe
+from xops.functional import distributed
 from xops.functional.autocast import promote_under_autocast
 from xops.functional.entry import differentiable, refuse_double_backward
 
@@ -65,7 +66,10 @@ def rms_norm(
         offset: added to the weight in fp32; 1 for Gemma.
         residual: like x. With it, the result is (rms_norm(x + residual), x + residual).
     """
-    if residual is None:
-        return _rms_norm(x, weight, None, eps, offset)[0]
-    x, residual = promote_under_autocast(x, residual)
-    return tuple(_rms_norm(x, weight, residual, eps, offset))
+    if residual is not None:
+        x, residual = promote_under_autocast(x, residual)
+    if distributed.is_distributed(x, weight):
+        results = distributed.rms_norm(_rms_norm, x, weight, residual, eps, offset)
+    else:
+        results = _rms_norm(x, weight, residual, eps, offset)
+    return results[0] if residual is None else tuple(results)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from xops.functional.gated_mlp import swiglu, swiglu_packed
 from xops.functional.gated_mul import silu_mul
+from xops.nn.bypass import linear_obstacle
 
 
 class SwiGLU(nn.Module):
@@ -45,14 +46,14 @@ class SwiGLU(nn.Module):
         w3 = self.w3
         if self.packed:
             w12 = self.w12
-            if _is_plain(w12) and _is_plain(w3):
+            if not (linear_obstacle(w12) or linear_obstacle(w3)):
                 return swiglu_packed(
                     x, w12.weight, w3.weight, w12.bias, w3.bias, recompute=self.recompute
                 )
             hidden = silu_mul(w12(x))
         else:
             w1, w2 = self.w1, self.w2
-            if _is_plain(w1) and _is_plain(w2) and _is_plain(w3):
+            if not (linear_obstacle(w1) or linear_obstacle(w2) or linear_obstacle(w3)):
                 weights = w1.weight, w2.weight, w3.weight
                 return swiglu(x, *weights, w1.bias, w2.bias, w3.bias, recompute=self.recompute)
             hidden = silu_mul(w1(x), w2(x))
@@ -71,17 +72,3 @@ class SwiGLU(nn.Module):
                 halves = state_dict.pop(both).tensor_split(2)
                 state_dict[gate], state_dict[up] = (half.clone() for half in halves)
         super()._load_from_state_dict(state_dict, prefix, *args)
-
-
-def _is_plain(layer: nn.Module) -> bool:
-    """Whether calling the layer does nothing but F.linear on ordinary tensors.
-
-    If not (an adapter, a hook, a parametrization, an offloaded or quantized weight), it is called.
-    """
-    return (
-        type(layer) is nn.Linear
-        and "forward" not in layer.__dict__
-        and not (layer._forward_hooks or layer._forward_pre_hooks)
-        and not (layer._backward_hooks or layer._backward_pre_hooks)
-        and not hasattr(layer.weight, "__tensor_flatten__")
-    )

@@ -1,0 +1,134 @@
+"""Times randomly initialised models: patched by xops or by Liger, compiled, and as they are."""
+
+import argparse
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import transformers
+
+import xops
+from benchmarks import runner
+from benchmarks.timing import Job
+
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
+DECODERS = {  # the family, the usual batch, and _SIZES
+    "smollm2-135m": ("llama", 8, (49152, 576, 1536, 30, 9, 3)),
+    "qwen2.5-0.5b": ("qwen2", 4, (151936, 896, 4864, 24, 14, 2)),
+    "llama-3.2-3b": ("llama", 4, (128256, 3072, 8192, 28, 24, 8)),
+}
+DINOV2 = "dinov2-giant"
+PROMPT_TOKENS, NEW_TOKENS = 128, 32
+
+
+def build(name: str, layers: int | None) -> Any:
+    if name == DINOV2:
+        options: dict[str, Any] = {"hidden_size": 1536, "num_attention_heads": 24}
+        family, auto = "dinov2", "AutoModel"
+        options |= {"num_hidden_layers": 40, "use_swiglu_ffn": True}
+    else:
+        (family, _, sizes), auto = DECODERS[name], "AutoModelForCausalLM"
+        options = dict(zip(_SIZES, sizes, strict=True), tie_word_embeddings=True)
+    options["num_hidden_layers"] = layers or options["num_hidden_layers"]
+    config = transformers.AutoConfig.for_model(family, **options)
+    with torch.device(runner.DEVICE):
+        return getattr(transformers, auto).from_config(config, dtype=torch.bfloat16)
+
+
+def with_liger(model: Any) -> Callable[[], Any]:
+    """Liger also replaces globals, which the context puts in force for this model's calls alone."""
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+    names = vars(inspect.getmodule(model))
+    before = dict(names)
+    _apply_liger_kernel_to_instance(model)
+    after = dict(names)
+    names.update(before)
+
+    @contextlib.contextmanager
+    def context() -> Iterator[None]:
+        names.update(after)
+        try:
+            yield
+        finally:
+            names.update(before)
+
+    return context
+
+
+def compile_parts(model: Any) -> None:
+    """Each layer, and the loss."""
+    for module in model.modules():
+        if isinstance(module, transformers.GradientCheckpointingLayer):
+            module.compile()
+    if hasattr(model, "lm_head"):
+        model.loss_function = torch.compile(model.loss_function)
+
+
+def jobs(name: str, batch: int, length: int, layers: int | None, contender: str) -> dict[str, Job]:
+    model = build(name, layers)
+    context: Callable[[], Any] = contextlib.nullcontext
+    if contender.startswith("xops"):
+        xops.patch(model, xops.PatchConfig(recompute_mlp=contender == "xops-recompute"))
+    if contender == "liger":
+        context = with_liger(model)
+    if contender.endswith("compile"):
+        compile_parts(model)
+    if name == DINOV2:
+        inputs = {"pixel_values": torch.randn(batch, 3, 224, 224).to(model.device, model.dtype)}
+    else:
+        ids = torch.randint(model.config.vocab_size, (batch, length), device=model.device)
+        inputs = {"input_ids": ids, "labels": ids}
+
+    def train() -> None:
+        with context():
+            if name == DINOV2:
+                model(**inputs).last_hidden_state.sum().backward()
+            else:
+                model(**inputs, use_cache=False).loss.backward()
+        model.zero_grad()
+
+    def generate() -> None:
+        prompt = inputs["input_ids"][:1, :PROMPT_TOKENS]
+        with context():
+            model.generate(prompt, max_new_tokens=NEW_TOKENS, eos_token_id=None, do_sample=False)
+
+    def in_mode(training: bool, run: Callable[[], None]) -> Job:
+        return lambda _: model.train(training) and run
+
+    return {"both": in_mode(True, train), "generate": in_mode(False, generate)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.models", description=__doc__)
+    add = parser.add_argument
+    add("--model", nargs="+", choices=(*DECODERS, DINOV2), default=(*DECODERS, DINOV2))
+    add("--shape", type=runner.sizes, metavar="BATCH[xLENGTH]", help="default: 4 to 32, x2048")
+    add("--layers", type=int, help="in place of the model's own number")
+    add("--passes", nargs="+", choices=("both", "generate"), default=["both", "generate"])
+    default = ("xops", "xops-recompute", "eager", "liger", "compile")
+    args = runner.parse_arguments(parser, default, ["xops-compile"])
+    if args.graph:
+        parser.error("--graph is not for whole models")
+    workloads = []
+    for name in args.model:
+        sizes: list[int] = [*(args.shape or [32 if name == DINOV2 else DECODERS[name][1]]), 2048]
+        batch, length = sizes[:2]
+        passes = tuple(step for step in args.passes if name != DINOV2 or step == "both")
+        make = functools.partial(jobs, name, batch, length, args.layers)
+        workloads.append(runner.Workload(f"{name}, batch {batch}", passes, make))
+    runner.run(workloads, args, "Whole models")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""What each process checks. `test_ranks.py` starts them, on the device that argv names."""
+
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+
+import xops
+from tests.support import (
+    eager_norm,
+    eager_swiglu,
+    fused_norm,
+    mlp_inputs,
+    norm_inputs,
+    ops_run,
+    step,
+)
+
+
+def assert_same(actual, expected):
+    whole = [x.full_tensor() if hasattr(x, "full_tensor") else x for x in actual]
+    torch.testing.assert_close(whole, list(expected), rtol=1e-4, atol=2e-5)
+
+
+def spread(inputs, mesh, dims):
+    return {
+        name: distribute_tensor(
+            value.detach(), mesh, [Shard(dims[name]) if name in dims else Replicate()]
+        ).requires_grad_()
+        for name, value in inputs.items()
+    }
+
+
+def whole_step(function, inputs, dy):
+    return step(lambda *args: function(*args).full_tensor(), inputs, dy)
+
+
+def tensor_parallel_mlp(mesh):
+    inputs = mlp_inputs(mesh.device_type, torch.float32, t=(3, 7), h=77)
+    expected = step(eager_swiglu, inputs)
+    by_hidden = {"w1": 0, "w2": 0, "w3": 1, "b1": 0, "b2": 0}
+    for dims in (by_hidden, by_hidden | {"x": 1}, {"x": 0}):
+        shards = spread(inputs, mesh, dims)
+        assert_same(whole_step(xops.swiglu, shards, expected[0].cos()), expected)
+
+    shards = spread(inputs, mesh, by_hidden) | {"b3": None}
+    with CommDebugMode() as traffic:
+        assert xops.swiglu(**shards).placements[0].is_partial()
+    assert traffic.get_total_counts() == 0
+    with pytest.raises(ValueError, match="w3 has placements"):
+        xops.swiglu(**spread(inputs, mesh, by_hidden | {"w3": 0}))
+    with pytest.raises(TypeError, match="x must be a DTensor"):
+        xops.swiglu(**shards | {"x": inputs["x"]})
+
+
+def sequence_parallel_norm(mesh):
+    inputs = norm_inputs(mesh.device_type, torch.float32, (3, 7, 40), residual="contiguous")
+    expected = step(lambda *args: torch.mul(*eager_norm(*args)), inputs)
+    for dims in ({"x": 1, "residual": 1}, {"x": 2, "residual": 1}):
+        shards = spread(inputs, mesh, dims)
+        actual = whole_step(lambda *a: torch.mul(*fused_norm(*a)), shards, expected[0].cos())
+        assert_same(actual, expected)
+    with CommDebugMode() as traffic:
+        assert xops.rms_norm(shards["residual"], shards["weight"]).placements == (Shard(1),)
+    assert traffic.get_total_counts() == 0
+
+
+def data_parallel(mesh):
+    from tests.patching.models import batch, causal_lm, gradients, patched
+
+    def sharded(model):
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh, reshard_after_forward=True)
+        return model
+
+    def sharded_first(model):
+        xops.unpatch(model)
+        xops.patch(sharded(model))
+        return model
+
+    def ddp(model):
+        return torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+
+    model = causal_lm("qwen3", mesh.device_type)
+    parts = [batch(mesh.device_type) for _ in range(mesh.size())]
+    own = parts[mesh.get_rank()]
+    for extra in (lambda _: 0, lambda logits: logits.square().mean()):
+        model.zero_grad()
+        for outputs in (model(**part) for part in parts):
+            ((outputs.loss + extra(outputs.logits)) / len(parts)).backward()
+        for wrap in (ddp, sharded, sharded_first):
+            twin = wrap(patched(model))
+            twin.zero_grad()
+
+            def run(twin=twin, extra=extra):
+                outputs = twin(**own)
+                (outputs.loss + extra(outputs.logits)).backward()
+                assert_same([outputs.logits.detach()], [model(**own).logits.detach()])
+
+            ran = ops_run(run)
+            assert ran["xops.gated_mlp_forward"] == ran["xops.qkv_forward"] == 2
+            assert ran["xops.cross_entropy_forward"] == 1
+            assert_same(gradients(twin).values(), gradients(model).values())
+
+
+if __name__ == "__main__":
+    device = sys.argv[1]
+    dist.init_process_group("gloo" if device == "cpu" else "nccl")
+    ranks = init_device_mesh(device, (dist.get_world_size(),))
+    for name in sys.argv[2:]:
+        torch.manual_seed(0)
+        globals()[name](ranks)
+    dist.destroy_process_group()

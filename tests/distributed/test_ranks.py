@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+from tests.support import torchrun
+
+pytestmark = pytest.mark.slow
+each_device = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+def run_checks(kind, *names):
+    """Two processes, or on a machine with one GPU a mesh of one."""
+    count = 2 if kind == "cpu" else min(2, torch.cuda.device_count())
+    torchrun(count, "-m", "tests.distributed.checks", kind, *names)
+
+
+@each_device
+def test_dtensors(kind):
+    run_checks(kind, "tensor_parallel_mlp", "sequence_parallel_norm")
+
+
+@each_device
+def test_ddp_and_fsdp_give_the_single_process_gradients(kind):
+    pytest.importorskip("transformers", reason="needs transformers")
+    run_checks(kind, "data_parallel")

@@ -1,0 +1,105 @@
+"""Small, randomly initialised models of each family, with every option that changes a result."""
+
+import copy
+
+import pytest
+import torch
+
+import xops
+from xops.testing import assert_accurate
+
+transformers = pytest.importorskip("transformers", reason="needs transformers")
+
+VOCABULARY = 301
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 200,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "initializer_range": 0.08,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+WINDOW = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "mistral": {"sliding_window": 7},
+    "qwen2": {**WINDOW, "use_sliding_window": True},
+    "qwen3": {**WINDOW, "use_sliding_window": True},
+    "granite": {
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.1,
+        "residual_multiplier": 0.3,
+        "logits_scaling": 6.0,
+    },
+    "gemma2": {**WINDOW, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.5},
+    "gemma3_text": WINDOW,
+    "phi3": {"partial_rotary_factor": 0.5, "sliding_window": 7},
+}
+
+
+def causal_lm(family="llama", device="cpu", dtype=torch.float32, attention=None, **options):
+    config = transformers.AutoConfig.for_model(
+        family, **COMMON | FAMILIES.get(family, {}) | options
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    return disturbed(model).to(device, dtype)
+
+
+@torch.no_grad()
+def disturbed(model):
+    """Biases and gains begin as constants, which would hide a mix-up."""
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            parameter += 0.2 * torch.randn_like(parameter)
+    return model
+
+
+def batch(device="cpu", size=4, padded=False, vocabulary=VOCABULARY):
+    ids = torch.randint(2, vocabulary, (size, 24), device=device)
+    inputs = {"input_ids": ids, "labels": ids.where(torch.rand_like(ids.float()) > 0.3, -100)}
+    if padded:
+        inputs["attention_mask"] = torch.ones_like(ids)
+        inputs["attention_mask"][0, -5:], inputs["labels"][0, -5:] = 0, -100
+    return inputs
+
+
+def patched(model, **switches):
+    twin = copy.deepcopy(model)
+    xops.patch(twin, switches)
+    return twin
+
+
+def gradients(model):
+    return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+def train_step(model, inputs, autocast=None):
+    """The loss, the logits and every gradient."""
+    model.zero_grad()
+    with torch.autocast(model.device.type, autocast, enabled=autocast is not None):
+        outputs = model(**inputs)
+    outputs.loss.backward()
+    return {"loss": outputs.loss.detach(), "logits": outputs.logits.detach(), **gradients(model)}
+
+
+def assert_same(actual, expected):
+    """For fp32 models, which differ by the order of their sums alone."""
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=2e-5)
+
+
+def assert_trains_alike(model, twin, inputs=None):
+    inputs = inputs or batch(model.device)
+    assert_same(train_step(twin, inputs), train_step(model, inputs))
+
+
+def assert_accurate_steps(model, batches, autocast=None):
+    """The accuracy rule over the whole model, with several batches for the sake of the loss."""
+    models = (patched(model), autocast), (model, autocast), (copy.deepcopy(model).double(), None)
+    runs = [[train_step(m, inputs, dtype) for inputs in batches] for m, dtype in models]
+    for name in runs[0][0]:
+        assert_accurate(name, *(torch.stack([step[name] for step in run]) for run in runs))

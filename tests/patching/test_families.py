@@ -1,0 +1,167 @@
+import copy
+import functools
+
+import pytest
+import torch
+
+import xops
+from tests.patching.models import (
+    FAMILIES,
+    assert_accurate_steps,
+    assert_same,
+    assert_trains_alike,
+    batch,
+    causal_lm,
+    disturbed,
+    gradients,
+    patched,
+    train_step,
+    transformers,
+)
+from tests.support import ops_run
+
+each_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+@each_family
+def test_everything_is_fused(family):
+    model = causal_lm(family)
+    assert not xops.patch(model).left_alone
+    ran = ops_run(lambda: model(**batch()))
+    norms = sum(type(m).__name__.endswith("RMSNorm") for m in model.modules())
+    assert {name: count for name, count in ran.items() if name.startswith("xops")} == {
+        "xops.rms_norm_forward": norms,
+        "xops.rope_forward": 2,
+        "xops.gated_mlp_forward": 2,
+        "xops.cross_entropy_forward": 1,
+    } | ({} if family == "phi3" else {"xops.qkv_forward": 2})
+
+
+@each_family
+@pytest.mark.parametrize("attention", [None, "eager"], ids=["default", "eager"])
+@pytest.mark.parametrize("padded", [False, True])
+def test_loss_logits_and_gradients(device, family, attention, padded):
+    model = causal_lm(family, device, attention=attention)
+    assert_trains_alike(model, patched(model), batch(device, padded=padded))
+
+
+@each_family
+@pytest.mark.parametrize("autocast", [False, True])
+def test_half_precision(device, family, autocast):
+    model = causal_lm(family, device, torch.float32 if autocast else torch.bfloat16)
+    batches = [batch(device) for _ in range(12)]
+    assert_accurate_steps(model, batches, torch.bfloat16 if autocast else None)
+
+
+@each_family
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate(device, family, cache):
+    model = causal_lm(family, device).eval()
+    prompt = batch(device, size=2)["input_ids"]
+    mask = torch.ones_like(prompt)
+    mask[0, :4] = 0
+    options = {"max_new_tokens": 6, "do_sample": False, "cache_implementation": cache}
+    options |= {"output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
+    actual, expected = (
+        m.generate(prompt, attention_mask=mask, **options) for m in (patched(model), model)
+    )
+    assert_same(actual.logits, expected.logits)
+
+
+@each_family
+def test_hidden_states_and_attentions(family):
+    model, inputs = causal_lm(family, attention="eager"), batch()
+    actual, expected = (
+        m(**inputs, output_hidden_states=True, output_attentions=True)
+        for m in (patched(model), model)
+    )
+    assert list(actual) == list(expected)
+    assert len(expected.hidden_states) == 3
+    for name in ("hidden_states", "attentions"):
+        assert_same(actual[name], expected[name])
+
+
+@each_family
+def test_a_users_own_attention_gets_the_same_arguments(family):
+    seen = []
+
+    def attend(module, q, k, v, mask, **kwargs):
+        seen.append({n: value for n, value in kwargs.items() if not torch.is_tensor(value)})
+        return q.transpose(1, 2), None
+
+    transformers.AttentionInterface.register("recording", attend)
+    model, inputs = causal_lm(family, attention="recording"), batch()
+    for m in (model, patched(model)):
+        m(**inputs, num_items_in_batch=7)
+    assert seen[2:] == seen[:2]
+
+
+def test_dropout_draws_the_same_masks():
+    model, inputs = causal_lm("phi3", resid_pdrop=0.3, attention_dropout=0.2).train(), batch()
+    losses = []
+    for m in (model, patched(model)):
+        torch.manual_seed(1)
+        losses.append(m(**inputs).loss)
+    assert_same(*losses)
+
+
+def assert_vision_alike(model, call, count):
+    twin = copy.deepcopy(disturbed(model))
+    assert len(xops.patch(twin).fused) == count
+    assert ops_run(lambda: call(twin))["xops.gated_mlp_forward"] == count
+    results = []
+    for m in (twin, model):
+        y = call(m)
+        y.backward(y.detach().cos() / y.numel())
+        results.append({"y": y, **gradients(m)})
+    assert_same(*results)
+
+
+def test_dinov2(device):
+    config = transformers.Dinov2Config(
+        hidden_size=64, num_hidden_layers=2, num_attention_heads=2, use_swiglu_ffn=True
+    )
+    pixels = torch.randn(2, 3, 56, 56, device=device)
+    model = transformers.Dinov2Model(config).to(device)
+    assert_vision_alike(model, lambda m: m(pixels).last_hidden_state, count=2)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_timm(device, bias):
+    layers = pytest.importorskip("timm.layers", reason="needs timm")
+    gate_last = functools.partial(layers.GluMlp, act_layer=torch.nn.GELU)
+    kinds = (layers.SwiGLU, layers.SwiGLUPacked, gate_last)
+    model = torch.nn.Sequential(*(kind(32, 80, bias=bias) for kind in kinds)).to(device)
+    x = torch.randn(3, 9, 32, device=device)
+    assert_vision_alike(model, lambda m: m(x), count=3)
+
+
+def test_timm_with_something_between_the_projections():
+    layers = pytest.importorskip("timm.layers", reason="needs timm")
+    model = torch.nn.Sequential(
+        layers.SwiGLU(8, 16, norm_layer=torch.nn.LayerNorm),
+        layers.SwiGLU(8, 16, drop=0.5),
+        layers.GluMlp(8, 16),
+    )
+    assert [entry.obstacle for entry in xops.patch(model).entries] == [
+        "norm is an active LayerNorm",
+        "drop1 is an active Dropout",
+        "act is a Sigmoid",
+    ]
+    assert ops_run(lambda: model.eval()(torch.ones(2, 8)))["xops.gated_mlp_forward"] == 1
+
+
+@pytest.mark.slow
+def test_smollm2s_real_weights():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    except OSError:
+        pytest.skip(f"cannot download {name}")
+    ids = tokenizer("A kernel that is fast but wrong is no use.", return_tensors="pt").input_ids
+    actual, expected = (
+        train_step(m, {"input_ids": ids, "labels": ids}) for m in (patched(model), model)
+    )
+    for key, values in expected.items():
+        assert (actual[key] - values).norm() <= 1e-4 * values.norm(), key

@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+from tests.patching.models import causal_lm, transformers
+from tests.support import run_python, torchrun
+
+pytestmark = pytest.mark.slow
+SCRIPT = "examples/finetune.py"
+WORDS = ["<end>", "fused", "kernels", "are", "quick", "naïve"]
+TEXT = "naïve kernels are quick\nfused kernels are quick\n" * 9
+SETTINGS = {"use_cpu": True, "sequence_length": 16, "max_steps": 12, "learning_rate": 0.003}
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    import tokenizers
+
+    folder = tmp_path_factory.mktemp("base")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex("[ \n]"), "removed")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
+    tokenizer.save_pretrained(folder)
+    causal_lm().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def settings(base, tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
+    return SETTINGS | {"model": base, "text": tmp_path / "text.txt", "output_dir": tmp_path / "out"}
+
+
+def flags(settings):
+    return [f"--{name}={value}" for name, value in settings.items()]
+
+
+def assert_has_learnt(settings):
+    model = transformers.AutoModelForCausalLM.from_pretrained(settings["output_dir"])
+    ids = torch.tensor([[WORDS.index(word) for word in TEXT.split()[:16]]])
+    assert model(ids, labels=ids).loss < 1  # of about 6 before
+
+
+def test_yaml_and_a_file_from_windows(settings, tmp_path):
+    settings["text"].write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
+    lines = (f"{name}: {value}" for name, value in (settings | {"rope": False}).items())
+    (tmp_path / "settings.yaml").write_text("\n".join(lines))
+    assert "no: switched off" in run_python(SCRIPT, tmp_path / "settings.yaml").stdout
+    assert_has_learnt(settings)
+
+
+def test_flags_under_torchrun(settings):
+    assert "0 left alone" in torchrun(2, SCRIPT, *flags(settings), "--recompute_mlp").stdout
+    assert_has_learnt(settings)
+
+
+@pytest.mark.parametrize("message", ["as UTF-8 text", "holds a model already"])
+def test_refusals(settings, base, message):
+    settings["text"].write_text(TEXT, encoding="utf-16")
+    settings["output_dir"] = base if "model" in message else settings["output_dir"]
+    result = run_python(SCRIPT, *flags(settings), status=1)
+    assert message in result.stderr

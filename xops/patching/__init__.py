@@ -1,0 +1,1 @@
+"""`xops.patch`: fuses the modules of a model in place."""

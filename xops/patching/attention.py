@@ -1,0 +1,96 @@
+"""Self-attention's projections and rotary embedding.
+
+Attention itself goes to the implementation that the model's configuration names.
+"""
+
+import inspect
+import sys
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from torch import Tensor
+
+from xops.functional.qkv import qkv
+from xops.functional.rope import rope
+from xops.nn.bypass import linear_obstacle
+from xops.patching.config import PatchConfig
+from xops.patching.fusion import SWITCHED_OFF, Fusion, Module, first_obstacle, original
+
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj")
+
+
+@dataclass(frozen=True)
+class Attention(Fusion):
+    packed: bool = False  # qkv_proj is one layer already
+    # Whether q_norm and k_norm come before or after heads and positions change places.
+    head_norms: Literal["before", "after"] | None = None
+    # Further keywords for the implementation, and the attributes that hold them.
+    from_module: tuple[tuple[str, str], ...] = ()
+    from_config: tuple[str, ...] = ()
+
+    # What bound() takes from the module's own code.
+    renamed_cache: bool = False  # from transformers 5.25 on, past_key_values is called cache
+    home: str = ""  # the Python module that defines it
+
+    def bound(self, module: Module, config: PatchConfig) -> Fusion:
+        forward = inspect.unwrap(type(module).forward)
+        return replace(
+            self,
+            config=config,
+            renamed_cache="cache" in inspect.signature(forward).parameters,
+            home=forward.__globals__["__name__"],
+        )
+
+    def _qkv_obstacle(self, module: Module) -> str | None:
+        if not self.config.qkv:
+            return SWITCHED_OFF
+        return first_obstacle(module, _PROJECTIONS, linear_obstacle)
+
+    def obstacles(self, module: Module) -> dict[str, str | None]:
+        rotation = {"rope": None if self.config.rope else SWITCHED_OFF}
+        return rotation if self.packed else {"qkv": self._qkv_obstacle(module), **rotation}
+
+    def _project(self, module: Module, x: Tensor) -> Any:
+        if self.packed:
+            heads = module.config.num_attention_heads, *[module.num_key_value_heads] * 2
+            return module.qkv_proj(x).split([count * module.head_dim for count in heads], dim=-1)
+        q, k, v = [module._modules[name] for name in _PROJECTIONS]
+        if self._qkv_obstacle(module):
+            return q(x), k(x), v(x)
+        return qkv(x, q.weight, k.weight, v.weight, q.bias, k.bias, v.bias)
+
+    def _heads(self, module: Module, x: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
+        """q, k and v as [B, heads, S, head], with the positions rotated in."""
+        shape = (*x.shape[:-1], -1, module.head_dim)
+        q, k, v = [projected.view(shape) for projected in self._project(module, x)]
+        if self.head_norms == "before":
+            q, k = module.q_norm(q), module.k_norm(k)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        if self.head_norms == "after":
+            q, k = module.q_norm(q), module.k_norm(k)
+        fits = x.dim() == cos.dim() == 3 and cos.shape[1] == x.shape[1] and q.dtype == k.dtype
+        rotate = rope if self.config.rope and fits else sys.modules[self.home].apply_rotary_pos_emb
+        return [*rotate(q, k, cos, sin), v]
+
+    def __call__(self, module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+        renamed = self.renamed_cache
+        if args or "attention_mask" not in kwargs or (renamed and "past_key_values" in kwargs):
+            return original(module, *args, **kwargs)
+        x, mask = kwargs.pop("hidden_states"), kwargs.pop("attention_mask")
+        q, k, v = self._heads(module, x, *kwargs.pop("position_embeddings"))
+        if (cache := kwargs.pop("cache" if renamed else "past_key_values", None)) is not None:
+            k, v = cache.update(k, v, module.layer_idx, **({"kwargs": kwargs} if renamed else {}))
+
+        settings, eager = module.config, sys.modules[self.home].eager_attention_forward
+        attend = ALL_ATTENTION_FUNCTIONS.get_interface(settings._attn_implementation, eager)
+        attended, weights = attend(
+            module, q, k, v, mask,
+            dropout=module.attention_dropout if module.training else 0.0,
+            scaling=module.scaling,
+            **{keyword: getattr(module, name) for keyword, name in self.from_module},
+            **{name: getattr(settings, name, None) for name in self.from_config},
+            **kwargs,
+        )  # fmt: skip
+        return module.o_proj(attended.reshape(*x.shape[:-1], -1).contiguous()), weights

@@ -1,0 +1,25 @@
+"""What `patch` fuses."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+
+def _switch(default: bool, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass(frozen=True)
+class PatchConfig:
+    """A switch for each fusion. HfArgumentParser turns each into a flag and a YAML key."""
+
+    mlp: bool = _switch(True, "Fuse the gated MLPs.")
+    norm: bool = _switch(True, "Fuse the RMSNorms, and the residual adds before them.")
+    qkv: bool = _switch(True, "Run the Q, K and V projections as one launch.")
+    rope: bool = _switch(True, "Fuse the rotary position embedding.")
+    loss: bool = _switch(True, "Fuse the output projection with the loss.")
+    recompute_mlp: bool = _switch(False, "Keep no MLP activations, and compute them again.")
+
+    def __post_init__(self) -> None:
+        for name in (switch.name for switch in fields(self)):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} is {getattr(self, name)!r}, expected True or False")
