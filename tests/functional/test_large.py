@@ -156,7 +156,7 @@ def test_loss_past_two_billion_elements():
     weight = tensor((64, 4096), "cuda", scale=0.03, grad=False)
 
     def on_rows(f):
-        return lambda x: f(x, weight, None, x.new_ones(len(x), dtype=torch.int64))
+        return lambda x: f(x, weight.to(x.dtype), None, x.new_ones(len(x), dtype=torch.int64))
 
     x = torch.randn(600_000, 4096, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     assert_last_rows(*map(on_rows, both_losses(reduction="none")), {"x": x}, "x")
