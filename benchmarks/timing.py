@@ -75,6 +75,7 @@ def graphed(job: Job, steps: int) -> Job:
 def peak_mebibytes(job: Job) -> float:
     """The most GPU memory that one step holds beyond what was there before it."""
     run = job(1)
+    time.sleep(0.01)  # autograd's thread lets go of the last step's gradients only once it runs
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     run()

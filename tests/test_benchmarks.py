@@ -64,3 +64,10 @@ def test_row_contenders_compute_the_same_gradients(text):
 def test_the_other_benchmarks_run(module, options, expected):
     result = run_python("-m", f"benchmarks.{module}", "--rounds", "1", *options.split())
     assert expected in result.stdout
+
+
+@pytest.mark.slow
+def test_loss_curves(tmp_path):
+    options = ["README.md", "--steps", "2", "--shape", "1x8", "--chart", tmp_path / "out.png"]
+    assert "patched bf16 - bf16" in run_python("-m", "benchmarks.convergence", *options).stdout
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import xops
 from tests.support import (
@@ -68,6 +69,18 @@ def sequence_parallel_norm(mesh):
     with CommDebugMode() as traffic:
         assert xops.rms_norm(shards["residual"], shards["weight"]).placements == (Shard(1),)
     assert traffic.get_total_counts() == 0
+
+
+def sharded_weights(mesh):
+    from tests.patching.models import assert_trains_alike, causal_lm, patched
+
+    model = causal_lm("mistral", mesh.device_type)
+    twin = patched(model)
+    styles = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel()}
+    parallelize_module(twin.model.layers[0].mlp, mesh, styles | {"down_proj": RowwiseParallel()})
+    for m in (model, twin):
+        m.model.layers[0].mlp.requires_grad_(False)
+    assert_trains_alike(model, twin)
 
 
 def data_parallel(mesh):

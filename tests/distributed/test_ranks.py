@@ -19,6 +19,6 @@ def test_dtensors(kind):
 
 
 @each_device
-def test_ddp_and_fsdp_give_the_single_process_gradients(kind):
+def test_patched_models_give_the_single_process_gradients(kind):
     pytest.importorskip("transformers", reason="needs transformers")
-    run_checks(kind, "data_parallel")
+    run_checks(kind, "data_parallel", "sharded_weights")

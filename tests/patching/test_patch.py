@@ -204,11 +204,27 @@ def parametrize(module):
     nn.utils.parametrize.register_parametrization(module, "weight", Halved())
 
 
+class Scaled(torch.Tensor):
+    """As a quantized weight, it stands for other values than it holds."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs or {})
+            if func is torch.Tensor.detach:
+                return result.as_subclass(cls)
+            return result / 2 if func in (nn.functional.linear, torch.Tensor.mul) else result
+
+
+def quantize(module):
+    module.weight = nn.Parameter(module.weight.detach().as_subclass(Scaled), requires_grad=False)
+
+
 def wrap_forward(module):
     module.forward = functools.partial(lambda m, x: type(m).forward(m, x) / 2, module)
 
 
-@pytest.mark.parametrize("change", [hook, parametrize, wrap_forward])
+@pytest.mark.parametrize("change", [hook, parametrize, quantize, wrap_forward])
 @pytest.mark.parametrize(
     "name", ["mlp.up_proj", "self_attn.v_proj", "post_attention_layernorm", "lm_head"]
 )

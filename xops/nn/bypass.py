@@ -1,7 +1,11 @@
 """Whether a fused op may take a module's parameters and not call the module."""
 
-from torch import nn
+from typing import Any
+
+from torch import Tensor, nn
 from torch.nn.modules import module as modules
+
+_USUAL_HANDLER = vars(Tensor)["__torch_function__"].__func__
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -25,9 +29,12 @@ def call_obstacle(module: nn.Module) -> str | None:
 
 
 def weight_obstacle(module: nn.Module) -> str | None:
-    weight = module.weight
-    # Tensors that wrap others, such as quantized or sharded ones, have their own kernels.
-    if hasattr(weight, "__tensor_flatten__"):
+    weight: Any = module.weight
+    if type(weight) is nn.Parameter:
+        return None
+    # Quantized and sharded tensors bring their own kernels. A tracer's subclasses do not.
+    handler = getattr(weight.__torch_function__, "__func__", None)
+    if hasattr(weight, "__tensor_flatten__") or handler not in (None, _USUAL_HANDLER):
         return f"has a {type(weight).__name__} as its weight"
     return None
 
