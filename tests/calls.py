@@ -5,8 +5,18 @@ import functools
 import torch
 
 import xops
-from tests import support
-from tests.support import loss_inputs, mlp_inputs, norm_inputs, pack, rope_inputs, tensor
+from tests.inputs import loss_inputs, mlp_inputs, norm_inputs, pack, qkv_inputs, rope_inputs, tensor
+from tests.references import (
+    both_losses,
+    eager_norm,
+    eager_operand_sum,
+    eager_packed,
+    eager_qkv,
+    eager_rope,
+    eager_silu_mul,
+    eager_swiglu,
+    fused_norm,
+)
 from xops.functional.qkv import qkv
 
 
@@ -19,33 +29,33 @@ def heads(pair):
 
 
 def loss(**options):
-    return (*support.both_losses(**options), loss_inputs)
+    return (*both_losses(**options), loss_inputs)
 
 
 CALLS = {
-    "swiglu": (xops.swiglu, support.eager_swiglu, mlp_inputs),
-    "recompute": (functools.partial(xops.swiglu, recompute=True), support.eager_swiglu, mlp_inputs),
-    "packed": (xops.swiglu_packed, support.eager_packed, lambda *a, t: pack(mlp_inputs(*a, t=t))),
+    "swiglu": (xops.swiglu, eager_swiglu, mlp_inputs),
+    "recompute": (functools.partial(xops.swiglu, recompute=True), eager_swiglu, mlp_inputs),
+    "packed": (xops.swiglu_packed, eager_packed, lambda *a, t: pack(mlp_inputs(*a, t=t))),
     "silu_mul": (
         xops.silu_mul,
-        support.eager_silu_mul,
+        eager_silu_mul,
         lambda *a, t: {"gate": tensor((t, 48), *a)},
     ),
     "operand_sum": (
         joined(xops.gemm_fused_operand_sum),
-        joined(support.eager_operand_sum),
+        joined(eager_operand_sum),
         lambda *a, t: {"a": tensor((t, 48), *a), "b": tensor((48, 56), *a)},
     ),
-    "qkv": (joined(qkv), joined(support.eager_qkv), support.qkv_inputs),
-    "rms_norm": (xops.rms_norm, support.eager_norm, lambda *a, t: norm_inputs(*a, (t, 48))),
+    "qkv": (joined(qkv), joined(eager_qkv), qkv_inputs),
+    "rms_norm": (xops.rms_norm, eager_norm, lambda *a, t: norm_inputs(*a, (t, 48))),
     "add_rms_norm": (
-        joined(support.fused_norm),
-        joined(support.eager_norm),
+        joined(fused_norm),
+        joined(eager_norm),
         lambda *a, t: norm_inputs(*a, (t, 48), residual="contiguous"),
     ),
     "rope": (
         joined(xops.rope, heads),
-        joined(support.eager_rope, heads),
+        joined(eager_rope, heads),
         lambda *a, t: rope_inputs(*a, length=t),
     ),
     "mean_loss": loss(),

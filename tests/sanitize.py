@@ -10,32 +10,33 @@ import itertools
 import torch
 
 import xops
-from tests import support
+from tests.inputs import loss_inputs, mlp_inputs, norm_inputs, rope_inputs, tensor
+from tests.references import both_losses, fused_norm
 from tests.support import constrained, step
 from xops import _C
 
 
 def gemms():
-    mlp = support.mlp_inputs("cuda", t=296, d=136, h=264)
-    loss = support.loss_inputs("cuda", t=296, d=136, v=341)
+    mlp = mlp_inputs("cuda", t=296, d=136, h=264)
+    loss = loss_inputs("cuda", t=296, d=136, v=341)
     for kind, shared in itertools.product(*(e.__members__.values() for e in (_C.Kind, _C.Shared))):
         in_loss = kind in (_C.Kind.live, _C.Kind.softmax)
         for tile in range(len(_C.tiles(kind))):
             with constrained(kind, tile=tile, shared=shared):
-                step(*((support.both_losses()[0], loss) if in_loss else (xops.swiglu, mlp)))
+                step(*((both_losses()[0], loss) if in_loss else (xops.swiglu, mlp)))
 
 
 def row_kernels():
     for dtype in (torch.bfloat16, torch.float32):
         for rows, width in ((300, 64), (600, 4096), (9, 341), (3, 20000), (3, 5001)):
-            inputs = support.norm_inputs("cuda", dtype, (rows, width), residual="contiguous")
-            step(lambda *args: support.fused_norm(*args)[0], inputs)
+            inputs = norm_inputs("cuda", dtype, (rows, width), residual="contiguous")
+            step(lambda *args: fused_norm(*args)[0], inputs)
         for rotary in (32, 6):
-            inputs = support.rope_inputs("cuda", dtype, rotary=rotary)
+            inputs = rope_inputs("cuda", dtype, rotary=rotary)
             step(lambda *args: xops.rope(*args)[0], inputs)
-        step(xops.silu_mul, {"gate": support.tensor((9, 682), "cuda", dtype)})
+        step(xops.silu_mul, {"gate": tensor((9, 682), "cuda", dtype)})
     for options in ({"label_smoothing": 0.1}, {"logit_scale": 40.0}):
-        step(support.both_losses(**options)[0], support.loss_inputs("cuda", t=40, v=5003))
+        step(both_losses(**options)[0], loss_inputs("cuda", t=40, v=5003))
 
 
 if __name__ == "__main__":

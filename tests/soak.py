@@ -16,7 +16,28 @@ import torch
 import torch.nn.functional as F
 
 import xops
-from tests import support
+from tests.inputs import (
+    BIASES,
+    LAYOUTS,
+    NAMES,
+    loss_inputs,
+    mlp_inputs,
+    norm_inputs,
+    pack,
+    rope_inputs,
+    tensor,
+)
+from tests.references import (
+    both_losses,
+    eager_norm,
+    eager_operand_sum,
+    eager_packed,
+    eager_rope,
+    eager_silu_mul,
+    eager_swiglu,
+    fused_norm,
+)
+from tests.support import draws_for
 from xops.functional import cross_entropy
 from xops.testing import assert_all_accurate, evaluate, limit_tier
 
@@ -89,7 +110,7 @@ def run_case(seed):
         return max(1, round(value / multiple)) * multiple
 
     def layout():
-        return draw.choice((*support.LAYOUTS, "contiguous", "contiguous"))
+        return draw.choice((*LAYOUTS, "contiguous", "contiguous"))
 
     dtype = draw.choice((torch.bfloat16, torch.bfloat16, torch.float16, torch.float32))
     autocast = draw.choice((None, None, None, torch.bfloat16, torch.float16))
@@ -97,14 +118,14 @@ def run_case(seed):
     options = {"approximate": approximate} if approximate else {}
     act = functools.partial(F.gelu, **options) if approximate else F.silu
     t, d, h, o = draw.choice((1, size(300), size(6000))), size(1500), size(3000), size(1500)
-    draws = support.draws_for(d, h, o)
+    draws = draws_for(d, h, o)
     t = min(t, ELEMENTS // (4 * draws * max(d, h, o)))
     most_draws = ELEMENTS // max(t * max(d, h, o), h * max(d, o))
     kind = draw.choice(("mlp", "mlp", "mlp", "packed", "mul", "sum", "norm", "rope", "loss"))
     mlp = {
-        "biases": draw.sample(support.BIASES, draw.randint(0, 3)),
-        "trained": draw.choice((support.NAMES, draw.sample(support.NAMES, draw.randint(0, 4)))),
-        **{name: layout() for name in support.NAMES},
+        "biases": draw.sample(BIASES, draw.randint(0, 3)),
+        "trained": draw.choice((NAMES, draw.sample(NAMES, draw.randint(0, 4)))),
+        **{name: layout() for name in NAMES},
     }
     layouts, recompute = (layout(), layout()), draw.random() < 0.25
 
@@ -117,21 +138,18 @@ def run_case(seed):
 
     def make():
         if kind == "norm":
-            return support.norm_inputs("cuda", dtype, (t, h), x=layouts[0], residual=layouts[1])
+            return norm_inputs("cuda", dtype, (t, h), x=layouts[0], residual=layouts[1])
         if kind == "rope":
-            return support.rope_inputs("cuda", dtype, **rope)
+            return rope_inputs("cuda", dtype, **rope)
         if kind == "loss":
-            return support.loss_inputs(
-                "cuda", dtype, t, d, h, ignored, x=layouts[0], weight=layouts[1]
-            )
+            return loss_inputs("cuda", dtype, t, d, h, ignored, x=layouts[0], weight=layouts[1])
         if kind == "mlp":
-            return support.mlp_inputs("cuda", dtype, t, d, h, o, **mlp)
+            return mlp_inputs("cuda", dtype, t, d, h, o, **mlp)
         if kind == "packed":
-            return support.pack(support.mlp_inputs("cuda", dtype, t, d, h, o, x=mlp["x"]))
+            return pack(mlp_inputs("cuda", dtype, t, d, h, o, x=mlp["x"]))
         shapes = ((t, h), (t, h)) if kind == "mul" else ((h, t), (t, d))
         return {
-            n: support.tensor(s, "cuda", dtype, a)
-            for n, s, a in zip("ab", shapes, layouts, strict=True)
+            n: tensor(s, "cuda", dtype, a) for n, s, a in zip("ab", shapes, layouts, strict=True)
         }
 
     functions = {
@@ -139,22 +157,20 @@ def run_case(seed):
             functools.partial(
                 xops.geglu if approximate else xops.swiglu, recompute=recompute, **options
             ),
-            functools.partial(support.eager_swiglu, act=act),
+            functools.partial(eager_swiglu, act=act),
         ),
         "packed": (
             functools.partial(xops.swiglu_packed, recompute=recompute),
-            support.eager_packed,
+            eager_packed,
         ),
         "mul": (
             functools.partial(xops.gelu_mul if approximate else xops.silu_mul, **options),
-            functools.partial(support.eager_silu_mul, act=act),
+            functools.partial(eager_silu_mul, act=act),
         ),
-        "sum": (xops.gemm_fused_operand_sum, support.eager_operand_sum),
-        "norm": (support.fused_norm, support.eager_norm),
-        "rope": [
-            functools.partial(f, interleaved=interleaved) for f in (xops.rope, support.eager_rope)
-        ],
-        "loss": support.both_losses(reduction="none", **loss),
+        "sum": (xops.gemm_fused_operand_sum, eager_operand_sum),
+        "norm": (fused_norm, eager_norm),
+        "rope": [functools.partial(f, interleaved=interleaved) for f in (xops.rope, eager_rope)],
+        "loss": both_losses(reduction="none", **loss),
     }[kind]
     tier = draw.choice(("hopper", "hopper", "hopper", "portable"))
     label = f"case {seed}, {kind} {t}x{d}x{h}x{o} {dtype} {autocast} {approximate} {tier}"

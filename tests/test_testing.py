@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.support import eager_swiglu, mlp_inputs
+from tests.inputs import mlp_inputs
+from tests.references import eager_swiglu
 from xops.testing import assert_accurate, assert_matches
 
 

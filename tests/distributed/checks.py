@@ -12,15 +12,9 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import xops
-from tests.support import (
-    eager_norm,
-    eager_swiglu,
-    fused_norm,
-    mlp_inputs,
-    norm_inputs,
-    ops_run,
-    step,
-)
+from tests.inputs import mlp_inputs, norm_inputs
+from tests.references import eager_norm, eager_swiglu, fused_norm
+from tests.support import ops_run, step
 
 
 def assert_same(actual, expected):

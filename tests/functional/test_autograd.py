@@ -7,7 +7,8 @@ import torch
 from torch.utils import checkpoint
 
 from tests.calls import CALLS
-from tests.support import assert_same_bits, step, tensor
+from tests.inputs import tensor
+from tests.support import assert_same_bits, step
 from xops.testing import assert_matches
 
 

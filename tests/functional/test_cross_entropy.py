@@ -4,17 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import xops
-from tests.support import (
-    LAYOUTS,
-    assert_same_bits,
-    both_losses,
-    check_loss,
-    draws_for,
-    kernel_names,
-    loss_inputs,
-    run_python,
-    step,
-)
+from tests.inputs import LAYOUTS, loss_inputs
+from tests.references import both_losses
+from tests.support import assert_same_bits, check_loss, draws_for, kernel_names, run_python, step
 from xops.functional import cross_entropy
 from xops.testing import assert_accurate, assert_matches
 

@@ -5,7 +5,8 @@ import torch
 
 import xops
 from tests.calls import CALLS
-from tests.support import check_mlp, loss_inputs, mlp_inputs, norm_inputs, pack, rope_inputs, tensor
+from tests.inputs import loss_inputs, mlp_inputs, norm_inputs, pack, rope_inputs, tensor
+from tests.support import check_mlp
 
 
 @pytest.mark.parametrize(

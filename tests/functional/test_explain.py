@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import xops
-from tests.support import kernel_names, mlp_inputs, pack, step
+from tests.inputs import mlp_inputs, pack
+from tests.support import kernel_names, step
 from xops.functional.explain import plan_launches
 from xops.testing import limit_tier
 

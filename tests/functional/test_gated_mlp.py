@@ -9,19 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import xops
-from tests.support import (
-    BIASES,
-    LAYOUTS,
-    NAMES,
-    assert_same_bits,
-    check_mlp,
-    eager_packed,
-    eager_swiglu,
-    mlp_inputs,
-    pack,
-    step,
-    tensor,
-)
+from tests.inputs import BIASES, LAYOUTS, NAMES, mlp_inputs, pack, tensor
+from tests.references import eager_packed, eager_swiglu
+from tests.support import assert_same_bits, check_mlp, step
 from xops.testing import assert_accurate, assert_matches
 
 recomputing = functools.partial(xops.swiglu, recompute=True)

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import xops
-from tests.support import LAYOUTS, eager_silu_mul, tensor
+from tests.inputs import LAYOUTS, tensor
+from tests.references import eager_silu_mul
 from xops.testing import assert_matches
 
 

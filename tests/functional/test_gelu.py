@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import xops
-from tests.support import eager_silu_mul, eager_swiglu, mlp_inputs, tensor
+from tests.inputs import mlp_inputs, tensor
+from tests.references import eager_silu_mul, eager_swiglu
 from xops.testing import assert_matches
 
 

@@ -9,24 +9,16 @@ import pytest
 import torch
 
 import xops
-from tests.support import (
-    NAMES,
+from tests.inputs import NAMES, loss_inputs, mlp_inputs, norm_inputs, pack, tensor
+from tests.references import (
     both_losses,
-    check_loss,
-    check_mlp,
     eager_norm,
     eager_packed,
     eager_rope,
     eager_silu_mul,
     eager_swiglu,
-    loss_inputs,
-    mlp_inputs,
-    norm_inputs,
-    pack,
-    run_python,
-    step,
-    tensor,
 )
+from tests.support import check_loss, check_mlp, run_python, step
 from xops.testing import assert_accurate, assert_matches, limit_tier
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]

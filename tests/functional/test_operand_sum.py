@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import xops
-from tests.support import LAYOUTS, eager_operand_sum, tensor
+from tests.inputs import LAYOUTS, tensor
+from tests.references import eager_operand_sum
 from xops.testing import assert_matches
 
 

@@ -3,7 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import LAYOUTS, QKV_NAMES, eager_qkv, kernel_names, qkv_inputs, step
+from tests.inputs import LAYOUTS, QKV_NAMES, qkv_inputs
+from tests.references import eager_qkv
+from tests.support import kernel_names, step
 from xops.functional.qkv import qkv
 from xops.testing import assert_matches
 

@@ -6,17 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import xops
-from tests.support import (
-    LAYOUTS,
-    assert_same_bits,
-    draws_for,
-    eager_norm,
-    fused_norm,
-    kernel_names,
-    norm_inputs,
-    step,
-    tensor,
-)
+from tests.inputs import LAYOUTS, norm_inputs, tensor
+from tests.references import eager_norm, fused_norm
+from tests.support import assert_same_bits, draws_for, kernel_names, step
 from xops.testing import assert_matches
 
 each_form = pytest.mark.parametrize("residual", [None, "contiguous"], ids=["alone", "residual"])

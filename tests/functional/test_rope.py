@@ -6,7 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import xops
-from tests.support import LAYOUTS, assert_same_bits, eager_rope, kernel_names, rope_inputs, tensor
+from tests.inputs import LAYOUTS, rope_inputs, tensor
+from tests.references import eager_rope
+from tests.support import assert_same_bits, kernel_names
 from xops.testing import assert_matches
 
 each_pairing = pytest.mark.parametrize("interleaved", [False, True])

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import xops
-from tests.support import NAMES, assert_same_bits, mlp_inputs, step
+from tests.inputs import NAMES, mlp_inputs
+from tests.support import assert_same_bits, step
 
 
 def saved_sizes(function, inputs):

@@ -7,7 +7,8 @@ import torch
 
 import xops
 from tests.calls import CALLS
-from tests.support import assert_same_bits, mlp_inputs, step
+from tests.inputs import mlp_inputs
+from tests.support import assert_same_bits, step
 from xops.testing import assert_matches, limit_tier
 
 pytestmark = pytest.mark.gpu

@@ -5,7 +5,8 @@ import torch
 
 import xops
 from tests.calls import CALLS
-from tests.support import assert_same_bits, loss_inputs, mlp_inputs, rope_inputs, step
+from tests.inputs import loss_inputs, mlp_inputs, rope_inputs
+from tests.support import assert_same_bits, step
 
 
 @pytest.fixture(params=CALLS)

@@ -6,15 +6,9 @@ import pytest
 import torch
 
 import xops
-from tests.support import (
-    check_loss,
-    check_mlp,
-    constrained,
-    eager_operand_sum,
-    eager_qkv,
-    qkv_inputs,
-    tensor,
-)
+from tests.inputs import qkv_inputs, tensor
+from tests.references import eager_operand_sum, eager_qkv
+from tests.support import check_loss, check_mlp, constrained
 from xops.functional.qkv import qkv
 from xops.testing import assert_matches
 

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import xops
-from tests.support import assert_same_bits, tensor
+from tests.inputs import tensor
+from tests.support import assert_same_bits
 from xops.testing import assert_matches
 
 

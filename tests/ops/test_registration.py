@@ -8,21 +8,19 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import xops
 from tests.calls import CALLS
-from tests.support import (
+from tests.inputs import (
     NAMES,
     QKV_NAMES,
-    both_losses,
-    eager_packed,
-    eager_swiglu,
     loss_inputs,
     mlp_inputs,
     norm_inputs,
     pack,
     qkv_inputs,
     rope_inputs,
-    step,
     tensor,
 )
+from tests.references import both_losses, eager_packed, eager_swiglu
+from tests.support import step
 from xops._ops.gated_mlp import B3, W3
 
 ops = torch.ops.xops
