@@ -11,11 +11,10 @@ from torch import Tensor
 
 import xops
 from benchmarks import runner
-from benchmarks.cases import Shape
+from benchmarks.cases import PRECISIONS, Shape
 from benchmarks.timing import Job
 
 DEFAULT = ((8192, 4096, 128256), (8192, 896, 151936), (8192, 2048, 49159))
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 PRODUCT_TOKENS = 8192  # the bare products take this many at a time, so that their logits fit
 
 
@@ -55,7 +54,7 @@ def products(x: Tensor, weight: Tensor) -> dict[str, Job]:
 
 
 def jobs(size: Shape, args: argparse.Namespace, name: str) -> dict[str, Job]:
-    (t, d, v), dtype = size, DTYPES[args.precision]
+    (t, d, v), dtype = size, PRECISIONS[args.precision][0]
     torch.manual_seed(0)
     x = torch.randn(t, d, device=runner.DEVICE, dtype=dtype)
     weight = torch.randn(v, d, device=runner.DEVICE, dtype=dtype).mul_(d**-0.5)
@@ -73,7 +72,7 @@ def main() -> None:
     add = parser.add_argument
     add("--shape", nargs="+", type=runner.shape, metavar="TxDxV")
     add("--passes", nargs="+", choices=("inference", "both"), default=["both"])
-    add("--precision", choices=DTYPES, default="bf16")
+    add("--precision", choices=("bf16", "fp16", "fp32"), default="bf16")
     add("--ignored", type=float, default=0.0, metavar="FRACTION", help="of the labels")
     add("--frozen", action="store_true", help="the weight needs no gradient")
     add("--label-smoothing", type=float, default=0.0)

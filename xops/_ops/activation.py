@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xops._ops.precision import widen
+from xops._ops.tensors import widen
 
 SILU, GELU, GELU_TANH = range(3)  # as in csrc/common/activation.h
 _APPROXIMATE = {GELU: "none", GELU_TANH: "tanh"}

@@ -13,21 +13,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xops._ops.errors import check_alike, check_indices, check_shape
+from xops._ops.errors import check_alike, check_has_rows, check_indices, check_shape
 from xops._ops.library import define
-from xops._ops.precision import wide_dtype, widen
+from xops._ops.tensors import Maybe, wide_dtype, widen
 
 NONE, MEAN, SUM = range(3)  # as in csrc/rowwise/loss.h
 REDUCTIONS = ("none", "mean", "sum")
 X, WEIGHT, BIAS = BITS = (1, 2, 4)
 
-Maybe = Tensor | None
-
 
 def check(x: Tensor, weight: Tensor, bias: Maybe, target: Tensor, *_: object) -> None:
     check_alike({"x": x, "weight": weight}, {"bias": bias})
-    if x.dim() == 0:
-        raise ValueError("x has shape [], expected [..., D]")
+    check_has_rows(x)
     check_shape("weight", weight, "[V, D], with D from x", None, x.shape[-1])
     check_shape("bias", bias, "one for each row of weight", weight.shape[0])
     check_indices("x", x, "target", target)

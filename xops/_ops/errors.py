@@ -64,6 +64,11 @@ def check_indices(first_name: str, first: Tensor, name: str, value: object) -> N
     _check_device(first_name, first, name, value)
 
 
+def check_has_rows(x: Tensor) -> None:
+    if x.dim() == 0:
+        raise ValueError("x has shape [], expected [..., D]")
+
+
 def check_shape(name: str, value: Tensor | None, meaning: str, *sizes: int | None) -> None:
     """`value`, if given, has these sizes. None stands for any, and `meaning` explains them."""
     if value is None:

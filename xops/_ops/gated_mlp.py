@@ -9,20 +9,17 @@ fp32 where `in_float` has the bit too. Arguments that these do not need may be N
 `saved`, it computes gate and up again. `backward_overwriting` may destroy `saved`.
 """
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from xops._ops.activation import gated, gated_grads
-from xops._ops.errors import check_alike, check_shape
+from xops._ops.errors import check_alike, check_has_rows, check_shape
 from xops._ops.library import define
+from xops._ops.tensors import Maybe, as_matrix, own, token_count
 
 X, W1, W2, W3, B1, B2, B3 = BITS = tuple(1 << i for i in range(7))
 BELOW_HIDDEN = X | W1 | W2 | B1 | B2
-
-Maybe = Tensor | None
 
 
 def check(
@@ -31,8 +28,7 @@ def check(
     packed = w2 is None
     w, b = ("w12", "b12") if packed else ("w1", "b1")
     check_alike({"x": x, w: w1, "w3": w3}, {"w2": w2, b: b1, "b2": b2, "b3": b3})
-    if x.dim() == 0:
-        raise ValueError("x has shape [], expected [..., D]")
+    check_has_rows(x)
     d = x.shape[-1]
     check_shape(w, w1, f"[{'2H' if packed else 'H'}, D], with D from x", None, d)
     if packed and w1.shape[0] % 2:
@@ -55,17 +51,9 @@ def project(x: Tensor, w1: Tensor, w2: Maybe, b1: Maybe, b2: Maybe) -> tuple[Ten
     return F.linear(x, w1, b1), F.linear(x, w2, b2)
 
 
-def _tokens(tensor: Tensor) -> int:
-    return math.prod(tensor.shape[:-1])
-
-
-def _as_matrix(tensor: Tensor) -> Tensor:
-    return tensor.reshape(_tokens(tensor), tensor.shape[-1])
-
-
 def _new_saved(x: Tensor, planes: int, h: int) -> Tensor:
     pitch = (h + 63) // 64 * 64  # as padded() in csrc/ops/call.h
-    t = _tokens(x)
+    t = token_count(x)
     return x.new_empty_strided((planes, t, h), (t * pitch, pitch, 1))
 
 
@@ -73,21 +61,15 @@ def _forward(
     x: Tensor, w1: Tensor, w2: Maybe, w3: Tensor, b1: Maybe, b2: Maybe, b3: Maybe,
     activation: int, planes: int,
 ) -> list[Tensor]:  # fmt: skip
-    gate, up = project(_as_matrix(x), w1, w2, b1, b2)
+    gate, up = project(as_matrix(x), w1, w2, b1, b2)
     hidden = gated(gate, up, activation)
-    y = _own(F.linear(hidden, w3, b3), (*x.shape[:-1], w3.shape[0]))
+    y = own(F.linear(hidden, w3, b3), (*x.shape[:-1], w3.shape[0]))
     if planes == 0:
         return [y]
     saved = _new_saved(x, planes, w3.shape[1])
     for index, values in enumerate((gate, up) if planes == 2 else (hidden,)):
         saved[index] = values
     return [y, saved]
-
-
-def _own(matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Reshapes a new matrix without making it a view, which a caller could not modify in place."""
-    result: Tensor = torch.ops.aten._unsafe_view(matrix.contiguous(), shape)
-    return result
 
 
 def _fake_forward(
@@ -100,15 +82,15 @@ def _fake_forward(
 
 def _forward_flops(x: Tensor, w1: Tensor, w2: Maybe, w3: Tensor, *_: object) -> int:
     o, h = w3.shape
-    return 2 * _tokens(x) * h * (2 * x.shape[-1] + o)
+    return 2 * token_count(x) * h * (2 * x.shape[-1] + o)
 
 
 def _backward(
     dy: Tensor, saved: Maybe, x: Maybe, w1: Maybe, w2: Maybe, w3: Maybe, b1: Maybe, b2: Maybe,
     activation: int, packed: bool, wanted: int, in_float: int,
 ) -> list[Tensor]:  # fmt: skip
-    shape, dy = dy.shape[:-1], _as_matrix(dy)
-    x = None if x is None else _as_matrix(x)
+    shape, dy = dy.shape[:-1], as_matrix(dy)
+    x = None if x is None else as_matrix(x)
     planes: tuple[Tensor, ...] = ()
     if saved is not None:
         planes = saved.unbind()
@@ -131,7 +113,7 @@ def _backward(
             if wanted & b_bit:
                 grads[b_bit] = part.sum(0)
     if wanted & X:
-        grads[X] = _own(grads[X], (*shape, grads[X].shape[1]))
+        grads[X] = own(grads[X], (*shape, grads[X].shape[1]))
     return [grads[bit].float() if in_float & bit else grads[bit] for bit in sorted(grads)]
 
 
@@ -175,7 +157,7 @@ def _backward_flops(
         (wanted & W2, d),
         (wanted & W3, o),
     ]
-    return 2 * _tokens(dy) * h * sum(width for runs, width in widths if runs)
+    return 2 * token_count(dy) * h * sum(width for runs, width in widths if runs)
 
 
 forward = define(

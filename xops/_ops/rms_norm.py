@@ -7,17 +7,14 @@ normalised as x, adds `dsum` to its gradient, and returns the wanted gradients o
 import torch
 from torch import Tensor
 
-from xops._ops.errors import check_alike, check_beside, check_shape
+from xops._ops.errors import check_alike, check_beside, check_has_rows, check_shape
 from xops._ops.library import define, no_flops
-from xops._ops.precision import widen
-
-Maybe = Tensor | None
+from xops._ops.tensors import Maybe, widen
 
 
 def check(x: Tensor, weight: Maybe, residual: Maybe, eps: float, offset: float) -> None:
     check_alike({"x": x}, {"residual": residual})
-    if x.dim() == 0:
-        raise ValueError("x has shape [], expected [..., D]")
+    check_has_rows(x)
     check_shape("residual", residual, "as x", *x.shape)
     if not eps >= 0:
         raise ValueError(f"eps is {eps}, expected 0 or more")

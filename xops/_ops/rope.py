@@ -11,7 +11,7 @@ from torch import Tensor
 
 from xops._ops.errors import check_alike, check_beside, check_shape
 from xops._ops.library import define, no_flops
-from xops._ops.precision import widen
+from xops._ops.tensors import widen
 
 
 def check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *_: object) -> None:

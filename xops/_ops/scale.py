@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from xops._ops.library import define, no_flops
-from xops._ops.precision import widen
+from xops._ops.tensors import widen
 
 
 def _scale(tensors: list[Tensor], first: Tensor, second: Tensor) -> list[Tensor]:

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xops._ops import cross_entropy as ops
-from xops._ops.cross_entropy import NONE, REDUCTIONS, Maybe
+from xops._ops.cross_entropy import NONE, REDUCTIONS
 from xops._ops.scale import scale, scale_in_place
+from xops._ops.tensors import Maybe, as_matrix
 from xops.functional.autocast import autocast_inputs
 from xops.functional.entry import differentiable, refuse_double_backward
 from xops.functional.saving import gradient_bits, is_last_use, owns_saved, spread
@@ -58,7 +59,7 @@ def _plain(
     ignore_index: int, reduction: int, smoothing: float, scale: float, softcap: float,
 ) -> Tensor:  # fmt: skip
     loss = F.cross_entropy(
-        ops.logits(x.reshape(target.numel(), x.shape[-1]), weight, bias, scale, softcap),
+        ops.logits(as_matrix(x), weight, bias, scale, softcap),
         target.flatten(),
         ignore_index=ignore_index,
         reduction=REDUCTIONS[reduction],

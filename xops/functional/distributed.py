@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Maybe = Tensor | None
-
 
 def is_distributed(*values: object) -> bool:
     """Whether any is a DTensor, without the time that importing that class takes."""
@@ -17,13 +15,12 @@ def is_distributed(*values: object) -> bool:
     return False
 
 
-def _mesh(tensors: dict[str, Any]) -> Any:
+def _check_one_mesh(tensors: dict[str, Any]) -> None:
     given = {name: value for name, value in tensors.items() if value is not None}
     first = next(name for name, value in given.items() if is_distributed(value))
     for name, value in given.items():
         if not is_distributed(value) or value.device_mesh != given[first].device_mesh:
             raise TypeError(f"{name} must be a DTensor on the mesh of {first}")
-    return given[first].device_mesh
 
 
 def _by_tokens(x: Any) -> list[Any]:
@@ -63,7 +60,7 @@ def gated_mlp(
 
     sharded_by = {"w1": 0, "w2": 0, "w3": 1, "b1": 0, "b2": 0}
     parameters = dict(zip(sharded_by, (w1, w2, w3, b1, b2), strict=True))
-    _mesh({"x": x, **parameters, "b3": b3})
+    _check_one_mesh({"x": x, **parameters, "b3": b3})
     by_hidden = [not p.is_replicate() for p in w1.placements]
     for name, value in parameters.items():
         expected = tuple(Shard(sharded_by[name]) if split else Replicate() for split in by_hidden)
@@ -81,7 +78,7 @@ def gated_mlp(
 def rms_norm(
     fused: Callable[..., Sequence[Tensor]], x: Any, weight: Any, residual: Any, *settings: Any
 ) -> list[Tensor]:
-    _mesh({"x": x, "weight": weight, "residual": residual})
+    _check_one_mesh({"x": x, "weight": weight, "residual": residual})
     if weight is not None and not all(p.is_replicate() for p in weight.placements):
         raise ValueError(f"weight has placements {weight.placements}, expected it replicated")
     placements = _by_tokens(x if residual is None else residual)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from xops._ops import gated_mlp as ops
 from xops._ops.activation import SILU, activate, gelu_activation
-from xops._ops.gated_mlp import B3, BELOW_HIDDEN, W1, W2, W3, Maybe, X
+from xops._ops.gated_mlp import B3, BELOW_HIDDEN, W1, W2, W3, X
+from xops._ops.tensors import Maybe
 from xops.functional import distributed
 from xops.functional.autocast import autocast_inputs
 from xops.functional.entry import differentiable, refuse_double_backward

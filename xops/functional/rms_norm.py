@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from xops._ops import rms_norm as ops
-from xops._ops.rms_norm import Maybe
+from xops._ops.tensors import Maybe
 from xops.functional import distributed
 from xops.functional.autocast import promote_under_autocast
 from xops.functional.entry import differentiable, refuse_double_backward

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from xops._ops import rope as ops
-from xops._ops.precision import widen
+from xops._ops.tensors import Maybe, widen
 from xops.functional.entry import differentiable, is_differentiated, refuse_double_backward
-
-Maybe = Tensor | None
 
 
 class _Rope(torch.autograd.Function):

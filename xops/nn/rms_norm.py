@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xops._ops.precision import wide_dtype
+from xops._ops.tensors import wide_dtype
 from xops.functional.rms_norm import rms_norm
 
 

@@ -80,12 +80,12 @@ class _Rebinder:
 
     def __call__(self) -> nn.Module:
         replica: nn.Module = type(self.module)._replicate_for_data_parallel(self.module)
-        if has_own_forward(replica):
+        if has_fused_forward(replica):
             _Rebinder(replica)
         return replica
 
 
-def has_own_forward(module: nn.Module) -> bool:
+def has_fused_forward(module: nn.Module) -> bool:
     """Whether the instance's forward is ours, with nobody's wrapper around it."""
     forward = module.__dict__.get("forward")
     return hasattr(forward, "is_fused") and not hasattr(forward, "__wrapped__")
@@ -107,5 +107,5 @@ def install(module: nn.Module, fusion: Fusion | None) -> None:
             return
         _Rebinder(module)
     state[_FUSION] = fusion
-    if fusion is None and has_own_forward(module):
+    if fusion is None and has_fused_forward(module):
         del state[_FUSION], state["forward"], state[_REBINDER]

@@ -13,7 +13,7 @@ from xops.patching.fusion import (
     Fusion,
     Module,
     first_obstacle,
-    has_own_forward,
+    has_fused_forward,
     installed,
     original,
 )
@@ -55,7 +55,7 @@ class Norm(Fusion):
 
 def _norm_obstacle(norm: Module) -> str | None:
     fusion = installed(norm)
-    if not isinstance(fusion, Norm) or not has_own_forward(norm):
+    if not isinstance(fusion, Norm) or not has_fused_forward(norm):
         return "is not a fused norm"
     return "has hooks" if has_hooks(norm) else fusion.obstacle(norm)
 

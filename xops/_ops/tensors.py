@@ -1,0 +1,30 @@
+"""Shapes and dtypes as the reference kernels need them."""
+
+import math
+
+import torch
+from torch import Tensor
+
+Maybe = Tensor | None
+
+
+def wide_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.to(wide_dtype(tensor))
+
+
+def token_count(tensor: Tensor) -> int:
+    return math.prod(tensor.shape[:-1])
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    return tensor.reshape(token_count(tensor), tensor.shape[-1])
+
+
+def own(matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Reshapes a new matrix without making it a view, which a caller could not modify in place."""
+    result: Tensor = torch.ops.aten._unsafe_view(matrix.contiguous(), shape)
+    return result
