@@ -52,11 +52,19 @@ class Call {
   // Every row has room for padded() elements, the last one too.
   Tensor empty_padded(const Sizes& sizes, DType dtype) const;
 
+  // A new tensor at the end of `results`, as a matrix.
+  Matrix result(Tensors& results, const Sizes& sizes, DType dtype) {
+    return view(results.emplace_back(empty(sizes, dtype)));
+  }
+
   // A padded matrix that lives until release() or the end of the call.
   Matrix scratch(int64_t rows, int64_t cols, DType dtype);
   template <class T>
   T* array(int64_t count) {  // likewise
     return static_cast<T*>(scratch(1, ceil_div(count * sizeof(T), 4), DType::kFloat32).data);
+  }
+  Matrix dense_scratch(int64_t rows, int64_t cols, DType dtype) {
+    return {scratch(1, rows * cols, dtype).data, rows, cols, cols, 1, dtype};
   }
   void release(const Matrix& scratch);
   size_t scratch_count() const { return kept_.size(); }

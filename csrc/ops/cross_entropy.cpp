@@ -24,6 +24,22 @@ int64_t chunk_slots(int64_t tokens, int64_t bytes_for_each, int64_t workspace) {
   return most < 256 ? std::min(tokens, most) : chunk_length(tokens, most / 256 * 256);
 }
 
+// PyTorch gives cuBLAS a bias as an epilogue only if the result is dense. Any other result can get
+// a kernel with twice the error of eager's, which the softmax magnifies.
+bool needs_dense_logits(const Call& call, bool has_bias, int64_t v) {
+  return !call.hopper() && has_bias && padded(v) != v;
+}
+
+void store_logits(Call& call, Steps& steps, const LossChunk& c, const Matrix& weight) {
+  const bool dense = needs_dense_logits(call, bool(c.bias), weight.rows);
+  const Matrix out = dense ? call.dense_scratch(c.x.rows, weight.rows, call.dtype()) : c.logits;
+  steps.live_linear({{{{c.x, weight}}, out, c.bias}, {c.live}});
+  if (!dense) return;
+  const rowwise::Copy pad{out, c.logits};
+  rowwise::copy({&pad, 1}, call.stream());
+  call.release(out);
+}
+
 // Fills the chunk's losses and, for a gradient, its logits' matrix and scales.
 void through_softmax(Call& call, Steps& steps, LossChunk& c, const Matrix& weight, bool fused) {
   const int size = c.live.size;
@@ -42,7 +58,7 @@ void through_softmax(Call& call, Steps& steps, LossChunk& c, const Matrix& weigh
         {c.live, c.x, weight, c.bias, c.map, c.labels, c.label_logits, c.logits});
     rowwise::finish_exponentials(c, partials, tile_cols, call.stream());
   } else {
-    steps.live_linear({{{{c.x, weight}}, c.logits, c.bias}, {c.live}});
+    store_logits(call, steps, c, weight);
     rowwise::finish_logits(c, call.stream());
   }
 }
@@ -75,7 +91,8 @@ Tensors forward(Tensor x, Tensor weight, OptionalTensor bias, Tensor target, Opt
   // The epilogue's exponentials need bf16's range, and cannot take in the smoothing's constant.
   const bool fused = call.hopper() && smoothing == 0 && !(half && wanted);
   const bool lifted = half && reduces && wanted;
-  const int64_t logit_bytes = wanted || !fused ? size_of(dtype) * padded(v) : 0;
+  const int logit_copies = (wanted || !fused) + needs_dense_logits(call, bias.has_value(), v);
+  const int64_t logit_bytes = logit_copies * size_of(dtype) * padded(v);
   const int64_t chunk =
       chunk_slots(t, logit_bytes + v / 16 + (size_of(dtype) + 4) * padded(d), workspace);
 
@@ -83,15 +100,14 @@ Tensors forward(Tensor x, Tensor weight, OptionalTensor bias, Tensor target, Opt
                   call.empty({}, DType::kFloat32)};
   const auto result = [&](Wanted input, const Sizes& sizes) {
     const DType type = half || in_float & input ? DType::kFloat32 : dtype;
-    return wanted & input ? call.view(results.emplace_back(call.empty(sizes, type))) : Matrix{};
+    return wanted & input ? call.result(results, sizes, type) : Matrix{};
   };
   const Matrix dx = result(kX, sizes_of(x));
-  const Matrix finals[] = {result(kWeight, {v, d}), result(kBias, {v}).t()};
-  Matrix totals[] = {finals[0], finals[1]};
+  Matrix totals[] = {result(kWeight, {v, d}), result(kBias, {v}).t()};
   std::vector<rowwise::Copy> narrowings;
   for (Matrix& total : totals) {
     if (!total || total.dtype == DType::kFloat32 || t <= kMostNarrowChunks * chunk) continue;
-    const Matrix wide{call.array<float>(v * total.cols), v, total.cols, total.cols};
+    const Matrix wide = call.dense_scratch(v, total.cols, DType::kFloat32);
     narrowings.push_back({wide, std::exchange(total, wide)});
   }
 
