@@ -12,6 +12,25 @@ int32_t shim_dtype(DType dtype) {
   return dtype == DType::kFloat16 ? aoti_torch_dtype_float16() : aoti_torch_dtype_bfloat16();
 }
 
+// A tensor's leading dimensions, merged into at most `Levels`, innermost first.
+template <int Levels>
+struct Leading {
+  int64_t sizes[Levels], strides[Levels] = {};
+  bool fit = true;
+
+  explicit Leading(const Tensor& tensor) {
+    std::ranges::fill(sizes, 1);
+    const auto all_sizes = tensor.sizes(), all_strides = tensor.strides();
+    for (int d = std::ssize(all_sizes) - 2, level = 0; d >= 0; --d) {
+      if (all_sizes[d] == 1) continue;
+      level += sizes[level] > 1 && all_strides[d] != sizes[level] * strides[level];
+      if (!(fit = level < Levels)) return;
+      if (sizes[level] == 1) strides[level] = all_strides[d];
+      sizes[level] *= all_sizes[d];
+    }
+  }
+};
+
 }  // namespace
 
 std::optional<DType> kernel_dtype(ScalarType type) {
@@ -98,35 +117,22 @@ void Call::release(const Matrix& scratch) {
 }
 
 Matrix Call::view(const Tensor& tensor) {
-  const auto sizes = tensor.sizes(), strides = tensor.strides();
   const DType dtype = kernel_dtype(tensor.scalar_type()).value();
-  Matrix matrix{tensor.data_ptr(), 1, 1, 1, 1, dtype};
-  if (sizes.empty()) return matrix;
-  matrix.cols = matrix.row_stride = sizes.back();
-  matrix.col_stride = strides.back();
-  for (int d = std::ssize(sizes) - 2; d >= 0; --d) {
-    if (sizes[d] == 1) continue;
-    if (matrix.rows == 1) matrix.row_stride = strides[d];
-    if (strides[d] != matrix.rows * matrix.row_stride) return view(dense_copy(tensor));
-    matrix.rows *= sizes[d];
-  }
-  return matrix;
+  if (tensor.dim() == 0) return {tensor.data_ptr(), 1, 1, 1, 1, dtype};
+  const Leading<1> leading(tensor);
+  if (!leading.fit) return view(dense_copy(tensor));
+  const int64_t rows = leading.sizes[0], cols = tensor.size(-1);
+  const int64_t row_stride = rows == 1 ? cols : leading.strides[0];
+  return {tensor.data_ptr(), rows, cols, row_stride, tensor.stride(-1), dtype};
 }
 
 NumberedRows Call::rows(const Tensor& tensor) {
-  const auto sizes = tensor.sizes(), strides = tensor.strides();
-  NumberedRows rows{{tensor.data_ptr(), {}, strides.back(), *kernel_dtype(tensor.scalar_type())}};
-  int64_t merged[3] = {1, 1, 1};
-  for (int d = std::ssize(sizes) - 2, level = 0; d >= 0; --d) {
-    if (sizes[d] == 1) continue;
-    if (merged[level] > 1 && strides[d] != merged[level] * rows.strides[level] && ++level == 3) {
-      return this->rows(dense_copy(tensor));
-    }
-    if (merged[level] == 1) rows.strides[level] = strides[d];
-    merged[level] *= sizes[d];
-  }
-  rows.flat = merged[1] == 1;
-  for (int level = 0; level < 2; ++level) rows.sizes[level] = Divisor(merged[level]);
+  const Leading<3> leading(tensor);
+  if (!leading.fit) return this->rows(dense_copy(tensor));
+  NumberedRows rows{{tensor.data_ptr(), {}, tensor.stride(-1), *kernel_dtype(tensor.scalar_type())},
+                    {Divisor(leading.sizes[0]), Divisor(leading.sizes[1])},
+                    leading.sizes[1] == 1};
+  std::ranges::copy(leading.strides, rows.strides);
   return rows;
 }
 

@@ -59,7 +59,7 @@ Tensors backward(Tensors dys, OptionalTensor x, Tensors weights, int64_t wanted,
   Tensors results;
   const auto result = [&](int bit, const Sizes& sizes) {
     const DType dtype = in_float >> bit & 1 ? DType::kFloat32 : call.dtype();
-    return wanted >> bit & 1 ? call.view(results.emplace_back(call.empty(sizes, dtype))) : Matrix{};
+    return wanted >> bit & 1 ? call.result(results, sizes, dtype) : Matrix{};
   };
   const Matrix dx = result(0, with_width(first, d));
   Matrix dy[kCount], w[kCount], dw[kCount], db[kCount];

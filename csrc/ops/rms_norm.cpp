@@ -62,8 +62,7 @@ Tensors backward(Tensor dy, OptionalTensor dsum, Tensor x, OptionalTensor weight
   rowwise::norm_backward(args, call.stream());
   if (wants_weight) {
     const Matrix& terms = args.dweight;
-    const Matrix total =
-        call.view(results.emplace_back(call.empty({args.width}, args.weight.dtype)));
+    const Matrix total = call.result(results, {args.width}, args.weight.dtype);
     const rowwise::Sum sum{terms.slice_rows(0, 1), terms.rows, terms.row_stride, total};
     rowwise::sum({&sum, 1}, call.stream());
   }

@@ -203,10 +203,9 @@ void finish_logits(const LossChunk& chunk, const Stream& stream) {
 void finish_exponentials(const LossChunk& chunk, const PartialSoftmax* partials, int tile_cols,
                          const Stream& stream) {
   const int tiles = ceil_div(chunk.weight.rows, tile_cols);
-  with_type(chunk.x.dtype, [&]<class T>(T) {
-    launch(finish_exponentials_kernel<T>, {chunk, partials, tiles, Divisor(tile_cols)},
-           {chunk.live.size, kThreads}, stream);
-  });
+  const bool half = chunk.x.dtype == DType::kFloat16;
+  launch(half ? finish_exponentials_kernel<fp16> : finish_exponentials_kernel<bf16>,
+         {chunk, partials, tiles, Divisor(tile_cols)}, {chunk.live.size, kThreads}, stream);
 }
 
 }  // namespace xops::rowwise

@@ -13,6 +13,12 @@ NormLayout layout_of(const NormGradArgs& args) {
   return {args, {&args.dy, &args.dsum}, {.threads = kLargestTeam, .most_vectors = true}};
 }
 
+// One block for each SM, or fewer if that gives them equal parts.
+int blocks_for(int rows, const NormLayout& layout, const Device& device) {
+  const int turns = ceil_div(rows, layout.teams);
+  return ceil_div(turns, ceil_div(turns, device.sm_count));
+}
+
 }  // namespace
 
 // Adds up the values of a block's teams, into the first team.
@@ -155,10 +161,8 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
   }
 }
 
-// One block for each SM, or fewer if that gives them equal parts.
 int norm_backward_terms(const NormGradArgs& args, const Device& device) {
-  const int turns = ceil_div(args.rows, layout_of(args).teams);
-  return ceil_div(turns, ceil_div(turns, device.sm_count));
+  return blocks_for(args.rows, layout_of(args), device);
 }
 
 void norm_backward(const NormGradArgs& args, const Stream& stream) {
@@ -166,7 +170,7 @@ void norm_backward(const NormGradArgs& args, const Stream& stream) {
   layout.with_config(args.x.dtype, [&]<class Config>(Config) {
     constexpr auto kernel = norm_backward_kernel<Config>;
     reserve_shared_memory<kernel>(Gains<Config>::shared_bytes(kLargestTeam), stream.device);
-    const int blocks = norm_backward_terms(args, stream.device);
+    const int blocks = blocks_for(args.rows, layout, stream.device);
     launch(kernel, layout.params(args),
            {blocks, layout.threads(), Gains<Config>::shared_bytes(layout.team)}, stream);
   });
