@@ -13,9 +13,15 @@ import pkgutil
 from xops.patching.families import CLASSES
 from xops.patching.fingerprint import KNOWN_CODE, fingerprint
 from xops.patching.head import LOSS
+from xops.patching.sdpa import SDPA
+
+FUNCTIONS = (
+    f"transformers.loss.loss_utils.{LOSS}",
+    f"transformers.integrations.sdpa_attention.{SDPA}",
+)
 
 if __name__ == "__main__":
-    for path in (*CLASSES, f"transformers.loss.loss_utils.{LOSS}"):
+    for path in (*CLASSES, *FUNCTIONS):
         found, package = pkgutil.resolve_name(path), path.partition(".")[0]
         function, owner = (found.forward, found) if isinstance(found, type) else (found, None)
         code = fingerprint(function, owner)

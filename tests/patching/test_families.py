@@ -37,6 +37,20 @@ def test_everything_is_fused(family):
     } | ({} if family == "phi3" else {"xops.qkv_forward": 2})
 
 
+def test_the_backward_adds_within_the_norms():
+    loss = patched(causal_lm("mistral"))(**batch()).loss
+    assert ops_run(loss.backward, lambda sum_: sum_.shape == (4, 24, 128))["aten.add"] == 0
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
+def test_a_mask_does_not_repeat_keys_and_values(device):
+    def repeats(model):
+        return ops_run(lambda: model(**inputs), lambda keys: keys.dim() == 5)["aten.clone"]
+
+    model, inputs = causal_lm("llama", device, torch.bfloat16), batch(device, padded=True)
+    assert (repeats(model), repeats(patched(model))) == (4, 0)
+
+
 @each_family
 @pytest.mark.parametrize("attention", [None, "eager"], ids=["default", "eager"])
 @pytest.mark.parametrize("padded", [False, True])
@@ -49,7 +63,7 @@ def test_loss_logits_and_gradients(device, family, attention, padded):
 @pytest.mark.parametrize("autocast", [False, True])
 def test_half_precision(device, family, autocast):
     model = causal_lm(family, device, torch.float32 if autocast else torch.bfloat16)
-    batches = [batch(device) for _ in range(12)]
+    batches = [batch(device, padded=i % 2) for i in range(12)]
     assert_accurate_steps(model, batches, torch.bfloat16 if autocast else None)
 
 

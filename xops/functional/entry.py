@@ -41,6 +41,15 @@ def is_differentiated(*args: Any) -> bool:
     return (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)) or _is_transformed()
 
 
+def is_recorded(tensor: torch.Tensor) -> bool:
+    """Whether eager autograd, and nothing else, follows the tensor."""
+    return (
+        tensor.requires_grad
+        and torch.is_grad_enabled()
+        and not (torch.compiler.is_compiling() or _is_transformed())
+    )
+
+
 def _is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 

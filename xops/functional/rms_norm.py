@@ -9,7 +9,7 @@ from xops._ops import rms_norm as ops
 from xops._ops.tensors import Maybe
 from xops.functional import distributed
 from xops.functional.autocast import promote_under_autocast
-from xops.functional.entry import differentiable, refuse_double_backward
+from xops.functional.entry import differentiable, is_recorded, refuse_double_backward
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -36,6 +36,13 @@ class _RMSNorm(torch.autograd.Function):
             grads = ops.backward(dy, dsum, *ctx.saved_tensors, *ctx.settings)
             dx, dweight = grads[0], grads[-1] if wants_weight else None
         return dx if wants_x else None, dweight, dx if wants_residual else None, None, None
+
+
+class _ForkedRMSNorm(_RMSNorm):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return *_RMSNorm.forward(ctx, x, *args), x
 
 
 _rms_norm = differentiable(
@@ -73,3 +80,10 @@ def rms_norm(
     else:
         results = _rms_norm(x, weight, residual, eps, offset)
     return results[0] if residual is None else tuple(results)
+
+
+def forked_rms_norm(x: Tensor, weight: Maybe, eps: float, offset: float) -> Any:
+    """The norm, and x for the residual stream, whose gradient then joins dx within the kernel."""
+    if is_recorded(x) and not distributed.is_distributed(x, weight):
+        return _ForkedRMSNorm.apply(x, weight, None, eps, offset)  # type: ignore[no-untyped-call]
+    return rms_norm(x, weight, eps, offset=offset), x

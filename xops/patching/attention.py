@@ -15,6 +15,7 @@ from xops.functional.rope import rope
 from xops.nn.bypass import linear_obstacle
 from xops.patching.config import PatchConfig
 from xops.patching.fusion import SWITCHED_OFF, Fusion, Module, first_obstacle, original
+from xops.patching.sdpa import grouped_attention
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
@@ -85,12 +86,14 @@ class Attention(Fusion):
 
         settings, eager = module.config, sys.modules[self.home].eager_attention_forward
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(settings._attn_implementation, eager)
-        attended, weights = attend(
-            module, q, k, v, mask,
+        options = dict(
             dropout=module.attention_dropout if module.training else 0.0,
             scaling=module.scaling,
             **{keyword: getattr(module, name) for keyword, name in self.from_module},
             **{name: getattr(settings, name, None) for name in self.from_config},
             **kwargs,
-        )  # fmt: skip
+        )
+        attended, weights = grouped_attention(attend, q, k, v, mask, options), None
+        if attended is None:
+            attended, weights = attend(module, q, k, v, mask, **options)
         return module.o_proj(attended.reshape(*x.shape[:-1], -1).contiguous()), weights

@@ -78,3 +78,15 @@ def _known() -> dict[str | None, str]:
 def recognise(function: Any, owner: type | None = None) -> str | None:
     """The name under which this code is known."""
     return _known().get(fingerprint(function, owner))
+
+
+_remembered = functools.lru_cache(maxsize=64)(recognise)
+
+
+def recognise_once(function: Any) -> str | None:
+    """For code that a fusion meets during a call."""
+    return _remembered(function) if isinstance(function, FunctionType) else None
+
+
+# What torch.compiler.assume_constant_result does, without the second that importing Dynamo takes.
+vars(recognise_once)["_dynamo_marked_constant"] = True

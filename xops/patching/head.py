@@ -1,8 +1,6 @@
 """A causal language model's output projection and loss."""
 
-import functools
 from dataclasses import dataclass
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,14 +9,12 @@ from torch import Tensor
 
 from xops.functional.cross_entropy import linear_cross_entropy
 from xops.nn.bypass import linear_obstacle
-from xops.patching.fingerprint import recognise
+from xops.patching.fingerprint import recognise_once
 from xops.patching.fusion import SWITCHED_OFF, Fusion, Module, first_obstacle, original
 from xops.patching.lazy_logits import lazy_logits
 
 LOSS = "ForCausalLMLoss"
 _PASSED_ON = ("past_key_values", "cache", "hidden_states", "attentions")
-
-_recognise_loss = functools.lru_cache(maxsize=16)(recognise)
 
 
 @dataclass(frozen=True)
@@ -31,8 +27,7 @@ class Head(Fusion):
     def _obstacle(self, model: Module) -> str | None:
         if not self.config.loss:
             return SWITCHED_OFF
-        function = model.loss_function
-        if not isinstance(function, FunctionType) or _recognise_loss(function) != LOSS:
+        if recognise_once(model.loss_function) != LOSS:
             return "has a loss function that xops does not know"
         return first_obstacle(model, ["lm_head"], linear_obstacle)
 

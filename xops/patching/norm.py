@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xops.functional.rms_norm import rms_norm
+from xops.functional.rms_norm import forked_rms_norm, rms_norm
 from xops.nn.bypass import has_hooks, weight_obstacle
 from xops.patching.fusion import (
     SWITCHED_OFF,
@@ -43,6 +43,12 @@ class Norm(Fusion):
             x = x.to(torch.promote_types(x.dtype, weight.dtype))
         return rms_norm(x, weight, getattr(module, self.eps), offset=self.offset)
 
+    def forked(self, module: Module, x: Tensor) -> Any:
+        """The norm, and x."""
+        if module.weight.dtype != x.dtype:
+            return self(module, x), x
+        return forked_rms_norm(x, module.weight, getattr(module, self.eps), self.offset)
+
     def after_add(self, module: Module, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """The norm of the sum, and the sum."""
         weight = module.weight
@@ -65,7 +71,7 @@ class DecoderLayer(Fusion):
     """input_layernorm, self_attn and mlp, with a residual around each half.
 
     The first add joins the norm after it. The second stays: its norm is in the next layer, which
-    hooks, checkpointing and sharding treat as a unit.
+    hooks, checkpointing and sharding treat as a unit. Both adds of the backward join the norms.
     """
 
     before_mlp: str = "post_attention_layernorm"
@@ -89,9 +95,11 @@ class DecoderLayer(Fusion):
     def __call__(self, layer: Module, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or "attention_mask" not in kwargs or self._obstacle(layer):
             return original(layer, *args, **kwargs)
-        attended, _ = layer.self_attn(hidden_states=layer.input_layernorm(args[0]), **kwargs)
+        first, second = layer.input_layernorm, layer._modules[self.before_mlp]
+        fusions: list[Any] = [installed(first), installed(second)]
+        x = args[0]
+        normal, x = (first(x), x) if _norm_obstacle(first) else fusions[0].forked(first, x)
+        attended, _ = layer.self_attn(hidden_states=normal, **kwargs)
         attended = self._finish(layer, self.after_attention, attended)
-        norm = layer._modules[self.before_mlp]
-        fusion: Any = installed(norm)
-        normal, residual = fusion.after_add(norm, attended, args[0])
+        normal, residual = fusions[1].after_add(second, attended, x)
         return residual + self._finish(layer, self.after_mlp, layer.mlp(normal))
