@@ -56,10 +56,15 @@ void bind_planner(py::module_& m) {
       .value("none", Shared::kNone)
       .value("a", Shared::kA)
       .value("b", Shared::kB);
+  py::enum_<Masking>(m, "Masking")
+      .value("none", Masking::kNone)
+      .value("operand", Masking::kOperand)
+      .value("term", Masking::kTerm);
   py::class_<Tile>(m, "Tile")
       .def_readonly("m", &Tile::m)
       .def_readonly("n", &Tile::n)
-      .def_readonly("pingpong", &Tile::pingpong);
+      .def_readonly("pingpong", &Tile::pingpong)
+      .def_readonly("masking", &Tile::masking);
   py::class_<Shape>(m, "Shape")
       .def(py::init([](int64_t m, int64_t n, int64_t k, int terms, bool transposed_b) {
              return Shape{m, n, terms * ceil_div(k, kTileK), transposed_b};

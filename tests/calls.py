@@ -6,6 +6,7 @@ import torch
 
 import xops
 from tests.inputs import loss_inputs, mlp_inputs, norm_inputs, pack, qkv_inputs, rope_inputs, tensor
+from tests.lora import Adapted
 from tests.references import (
     both_losses,
     eager_norm,
@@ -16,8 +17,8 @@ from tests.references import (
     eager_silu_mul,
     eager_swiglu,
     fused_norm,
+    qkv,
 )
-from xops.functional.qkv import qkv
 
 
 def joined(function, join=torch.column_stack):
@@ -30,6 +31,11 @@ def heads(pair):
 
 def loss(**options):
     return (*both_losses(**options), loss_inputs)
+
+
+def adapted(kind):
+    case = Adapted(kind)
+    return case.call, case.eager, case.inputs
 
 
 CALLS = {
@@ -47,6 +53,8 @@ CALLS = {
         lambda *a, t: {"a": tensor((t, 48), *a), "b": tensor((48, 56), *a)},
     ),
     "qkv": (joined(qkv), joined(eager_qkv), qkv_inputs),
+    "lora_qkv": adapted("qkv"),
+    "lora_swiglu": adapted("swiglu"),
     "rms_norm": (xops.rms_norm, eager_norm, lambda *a, t: norm_inputs(*a, (t, 48))),
     "add_rms_norm": (
         joined(fused_norm),

@@ -26,6 +26,10 @@ def eager_operand_sum(a, b):
     return product, a.to(product.dtype).sum(1, dtype=product.dtype)
 
 
+def qkv(x, *parameters):
+    return xops.lora_qkv(x, parameters[:3], [None] * 3, parameters[3:])
+
+
 def eager_qkv(x, *parameters):
     return [F.linear(x, w, b) for w, b in zip(parameters[:3], parameters[3:], strict=True)]
 

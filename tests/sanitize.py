@@ -11,6 +11,7 @@ import torch
 
 import xops
 from tests.inputs import loss_inputs, mlp_inputs, norm_inputs, rope_inputs, tensor
+from tests.lora import Adapted
 from tests.references import both_losses, fused_norm
 from tests.support import constrained, step
 from xops import _C
@@ -24,6 +25,18 @@ def gemms():
         for tile in range(len(_C.tiles(kind))):
             with constrained(kind, tile=tile, shared=shared):
                 step(*((both_losses()[0], loss) if in_loss else (xops.swiglu, mlp)))
+
+
+def adapters():
+    case = Adapted("swiglu", ((16,), (72,), (8, 8)), (0.3,))
+    inputs = case.inputs("cuda", t=296, d=136, h=840)
+    for kind in (_C.Kind.linear, _C.Kind.gate_up_grad):
+        for tile, shared in itertools.product(
+            range(len(_C.tiles(kind))), _C.Shared.__members__.values()
+        ):
+            if _C.tiles(kind)[tile].masking != _C.Masking.none:
+                with constrained(kind, tile=tile, shared=shared):
+                    step(case.call, inputs)
 
 
 def row_kernels():
@@ -41,6 +54,7 @@ def row_kernels():
 
 if __name__ == "__main__":
     gemms()
+    adapters()
     row_kernels()
     torch.cuda.synchronize()
     print("ran every kernel")

@@ -27,6 +27,7 @@ from tests.inputs import (
     rope_inputs,
     tensor,
 )
+from tests.lora import Adapted
 from tests.references import (
     both_losses,
     eager_norm,
@@ -43,6 +44,7 @@ from xops.testing import assert_all_accurate, evaluate, limit_tier
 
 POISON = 0xFF  # NaN in every floating-point type, so that an unwritten or stray element shows
 GUARD = 512
+KINDS = (*["mlp"] * 3, *["lora"] * 3, "packed", "mul", "sum", "norm", "rope", "loss")
 ELEMENTS = 24_000_000  # in a case's largest matrix over all draws; each costs some 400 bytes
 
 
@@ -121,7 +123,7 @@ def run_case(seed):
     draws = draws_for(d, h, o)
     t = min(t, ELEMENTS // (4 * draws * max(d, h, o)))
     most_draws = ELEMENTS // max(t * max(d, h, o), h * max(d, o))
-    kind = draw.choice(("mlp", "mlp", "mlp", "packed", "mul", "sum", "norm", "rope", "loss"))
+    kind = draw.choice(KINDS)
     mlp = {
         "biases": draw.sample(BIASES, draw.randint(0, 3)),
         "trained": draw.choice((NAMES, draw.sample(NAMES, draw.randint(0, 4)))),
@@ -136,7 +138,17 @@ def run_case(seed):
     ignored = draw.choice((0, 0.5, 0.9))
     cross_entropy.WORKSPACE_BYTES = draw.choice((1 << 30, max(1 << 16, t * (d + h))))
 
+    ranks = tuple(tuple(size(256) for _ in range(draw.choice((0, 1, 1, 1, 2)))) for _ in range(3))
+    adapted = Adapted(
+        draw.choice(("linear", "qkv", "swiglu")), ranks, (draw.choice((0, 0.1)),), recompute
+    )
+    lora = {"w1": mlp["w1"], "h": h, "o": o} if adapted.kind == "swiglu" else {"widths": (h, o, d)}
+    lora |= {"t": t, "d": d, "x": layouts[0], "factors": layouts[1]}
+    adapter_dtype = draw.choice((dtype, torch.float32))
+
     def make():
+        if kind == "lora":
+            return adapted.inputs("cuda", dtype, adapter_dtype, **lora)
         if kind == "norm":
             return norm_inputs("cuda", dtype, (t, h), x=layouts[0], residual=layouts[1])
         if kind == "rope":
@@ -167,6 +179,7 @@ def run_case(seed):
             functools.partial(xops.gelu_mul if approximate else xops.silu_mul, **options),
             functools.partial(eager_silu_mul, act=act),
         ),
+        "lora": (adapted.fused, adapted.eager),
         "sum": (xops.gemm_fused_operand_sum, eager_operand_sum),
         "norm": (fused_norm, eager_norm),
         "rope": [functools.partial(f, interleaved=interleaved) for f in (xops.rope, eager_rope)],

@@ -22,10 +22,16 @@ class Shared(enum.Enum):
     a = 1
     b = 2
 
+class Masking(enum.Enum):
+    none = 0
+    operand = 1
+    term = 2
+
 class Tile:
     m: int
     n: int
     pingpong: bool
+    masking: Masking
 
 class Shape:
     def __init__(

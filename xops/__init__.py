@@ -1,9 +1,11 @@
 """Fused CUDA kernels for the hot path of a transformer, as PyTorch ops."""
 
+from xops.functional.adapted import LoRA
 from xops.functional.cross_entropy import linear_cross_entropy
 from xops.functional.explain import explain
 from xops.functional.gated_mlp import geglu, swiglu, swiglu_packed
 from xops.functional.gated_mul import gelu_mul, silu_mul
+from xops.functional.lora import lora_geglu, lora_linear, lora_qkv, lora_swiglu
 from xops.functional.operand_sum import gemm_fused_operand_sum
 from xops.functional.rms_norm import rms_norm
 from xops.functional.rope import rope
@@ -13,6 +15,7 @@ from xops.patching.config import PatchConfig
 from xops.patching.patch import patch, unpatch
 
 __all__ = [
+    "LoRA",
     "PatchConfig",
     "RMSNorm",
     "SwiGLU",
@@ -21,6 +24,10 @@ __all__ = [
     "gelu_mul",
     "gemm_fused_operand_sum",
     "linear_cross_entropy",
+    "lora_geglu",
+    "lora_linear",
+    "lora_qkv",
+    "lora_swiglu",
     "patch",
     "rms_norm",
     "rope",

@@ -13,6 +13,7 @@ namespace xops::gemm {
 // For each block of K:
 inline constexpr double kMultiply = 1.54e-05;  // an element of the accumulator
 inline constexpr double kLoop = 0.0668;        // at the least, however small the tile
+inline constexpr double kMaskedLoop = 0.3;     // the same with dropout on A
 inline constexpr double kReceive = 0.000779;   // a row that lands in one block's stage
 inline constexpr double kL2Read = 0.000792;    // a row that each block reads, when all SMs do
 // For each tile:
@@ -60,7 +61,8 @@ inline double rows_read(const Tile& tile, const Shape& shape, const Grid& grid) 
 
 // `busy` is the fraction of the SMs that have work.
 inline double mainloop_time(const Tile& tile, const Shape& shape, const Grid& grid, double busy) {
-  const double products = std::max(kMultiply * tile.m * tile.n, kLoop);
+  const double least = shape.masking == Masking::kOperand ? kMaskedLoop : kLoop;
+  const double products = std::max(kMultiply * tile.m * tile.n, least);
   const double received = kReceive * (std::min<double>(tile.m, shape.m) + tile.n);
   const double loads = overlapped(received, kL2Read * rows_read(tile, shape, grid) * busy);
   return overlapped(products, loads) * grid.k_blocks_per_split + kHandover;

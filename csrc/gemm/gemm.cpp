@@ -14,6 +14,12 @@ Shape shape_of(const Matrix& a, const Matrix& b) {
   return {a.rows, b.rows, k_blocks(a), !row_major(b)};
 }
 
+Shape with_low_rank(Shape shape, const LowRank& term) {
+  shape.k_blocks += k_blocks(term.a) * (term.masks ? 2 : 1);
+  if (term.masks) shape.masking = Masking::kTerm;
+  return shape;
+}
+
 template <class Act, class Args>
 void run_typed(DType dtype, std::span<const Args> problems, const Plan& plan,
                const Stream& stream) {
@@ -28,7 +34,8 @@ void run_typed(DType dtype, std::span<const Args> problems, const Plan& plan,
 Shape shape_of(const LinearArgs& args) {
   Shape shape = shape_of(args.terms[0].a, args.terms[0].b);
   for (const Term& term : std::span(args.terms).subspan(1)) shape.k_blocks += k_blocks(term.a);
-  return shape;
+  if (args.a_mask) shape.masking = Masking::kOperand;
+  return with_low_rank(shape, args.low_rank);
 }
 
 Shape shape_of(const LiveArgs& args) {
@@ -40,9 +47,13 @@ Shape shape_of(const LiveArgs& args) {
 
 Shape shape_of(const SoftmaxArgs& args) { return shape_of(args.x, args.weight); }
 
-Shape shape_of(const GateUpArgs& args) { return shape_of(args.x, args.w1); }
+Shape shape_of(const GateUpArgs& args) {
+  return with_low_rank(shape_of(args.x, args.w1), {args.u});
+}
 
-Shape shape_of(const GateUpGradArgs& args) { return shape_of(args.dy, args.w3.t()); }
+Shape shape_of(const GateUpGradArgs& args) {
+  return with_low_rank(shape_of(args.dy, args.w3.t()), args.low_rank);
+}
 
 void run(std::span<const LinearArgs> problems, const Plan& plan, const Stream& stream) {
   run_typed<void>(problems[0].terms[0].a.dtype, problems, plan, stream);

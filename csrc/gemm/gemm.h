@@ -9,6 +9,7 @@
 
 #include "common/activation.h"
 #include "common/device.h"
+#include "common/mask.h"
 #include "common/matrix.h"
 #include "common/softmax.h"
 #include "gemm/live_schedule.h"
@@ -22,6 +23,27 @@ struct Term {
   Matrix a, b;
 };
 
+inline constexpr int kRankStep = 16;  // the K of one WGMMA
+inline constexpr int kMaxMasks = 12;
+
+// A mask of the result for each part of a term's K.
+struct TermMasks : Mask {
+  int count = 0;
+  int ends[kMaxMasks];  // of the parts, in steps of kRankStep
+};
+
+// An optional term that is laid out like the others. With masks, the kept elements of its products
+// count kMaskedFactor times; A is then row-major and is not summed, and the problem runs alone.
+struct LowRank : Term {
+  TermMasks masks;
+};
+inline constexpr float kMaskedFactor = 2;
+
+// Dropout on a row-major matrix that is A, or A's transpose.
+struct OperandMask : Mask {
+  bool transposed = false;
+};
+
 // out = the sum of the terms' products + bias, and a_sum = the sums of A's rows.
 //
 // Where the plan splits K, each part writes a result of its own, and `out` holds them one below the
@@ -33,9 +55,11 @@ struct LinearArgs {
   Matrix bias;              // optional
   Matrix a_sum;             // optional; the operands' dtype or fp32
   bool accumulate = false;  // adds to what `out` holds, which is then fp32
+  LowRank low_rank;
+  OperandMask a_mask;  // optional, for a single term
 };
 
-// One term without an operand sum, whose M or K is the live rows of a chunk. With M, the other rows
+// One bare term, whose M or K is the live rows of a chunk. With M, the other rows
 // of `out` are undefined. With K, both operands hold zeros from there to a multiple of kTileK.
 // It can also accumulate in 16 bits.
 struct LiveArgs : LinearArgs {
@@ -60,16 +84,17 @@ struct SoftmaxArgs {
   PartialSoftmax* partials;  // [columns of tiles, rows]
 };
 
-// gate = x w1' + b1, up = x w2' + b2, hidden = act(gate) * up.
+// gate = x w1' + b1 + u lift1', up = x w2' + b2 + u lift2', hidden = act(gate) * up.
 struct GateUpArgs {
   static constexpr Kind kKind = Kind::kGateUp;
   Matrix x, w1, w2;  // the weights are laid out alike
   Matrix b1, b2;     // each optional
   Matrix gate, up;   // both or neither
   Matrix hidden;
+  Matrix u, lift1, lift2;  // all or none, laid out like x and the weights
 };
 
-// The gradients of gate and up, from dhidden = dy w3.
+// The gradients of gate and up, from dhidden = dy w3 + the low-rank term.
 struct GateUpGradArgs {
   static constexpr Kind kKind = Kind::kGateUpGrad;
   Matrix dy, w3;  // [T, O] and [O, H]
@@ -78,6 +103,7 @@ struct GateUpGradArgs {
   Matrix hidden;      // optional: the forward's result again
   // Optional, fp32: the column sums of dgate and of dup, a row for each warpgroup's rows.
   Matrix column_sums[2];
+  LowRank low_rank;
 };
 
 Shape shape_of(const LinearArgs& args);

@@ -17,8 +17,10 @@ void launch_tile(std::span<const Args> problems, const Plan& plan, const Stream&
   constexpr int kSharedBytes = sizeof(SharedStorage<Config, Epilogue::kStagingBytes>);
   reserve_shared_memory<kernel>(kSharedBytes, stream.device);
   KernelParams<Epilogue> params{plan.schedule};
+  Setup setup{params.maps};
   for (size_t p = 0; p < problems.size(); ++p) {
-    params.problems[p].set(problems[p], plan.schedule.grids[p]);
+    setup.grid = &plan.schedule.grids[p];
+    params.problems[p].set(problems[p], setup);
   }
   launch(kernel, params, {plan.blocks, kThreads, kSharedBytes, plan.schedule.cluster}, stream);
 }
@@ -30,7 +32,11 @@ void launch_planned_tile(std::span<const Args> problems, const Plan& plan, const
     using Config = TileConfig<kTile.m, kTile.n, kTile.pingpong>;
     if (plan.tile != Index)
       return launch_planned_tile<T, Act, Args, Index + 1>(problems, plan, stream);
-    launch_tile<T, Config, Epilogue<Args, T, Act, Config>>(problems, plan, stream);
+    using Masked = TileConfig<kTile.m, kTile.n, kTile.pingpong, kTile.masking>;
+    if (plan.masked)
+      launch_tile<T, Masked, Epilogue<Args, T, Act, Masked>>(problems, plan, stream);
+    else
+      launch_tile<T, Config, Epilogue<Args, T, Act, Config>>(problems, plan, stream);
   }
 }
 

@@ -24,8 +24,17 @@ inline constexpr int kThreads = 128 + 32 * kConsumerWarps;
 
 template <class Epilogue>
 struct KernelParams {
+  using Problem = typename Epilogue::Params;
+  static constexpr int kProblems = Epilogue::kProblems;
+
   Schedule schedule;
-  typename Epilogue::Params problems[Epilogue::kProblems];
+  Problem problems[kProblems];
+  // As many as one problem with all its terms needs, and the others with one each.
+  CUtensorMap maps[decltype(Problem::operands)::kMaps + 2 * (kProblems - 1)];
+
+  __device__ __forceinline__ const Problem& problem(const TileIndex& tile) const {
+    return problems[kProblems > 1 ? tile.problem : 0];
+  }
 };
 
 template <class T, class Config, class Storage, class AnySchedule, class Epilogue>
@@ -46,7 +55,7 @@ __device__ __forceinline__ void consume(Storage& storage, const AnySchedule& sch
     owner ^= 1;
     if (Config::kPingpong && owner != warpgroup) return mainloop.skip(k_blocks);
 
-    const auto& problem = params.problems[Epilogue::kProblems > 1 ? tile.problem : 0];
+    const auto& problem = params.problem(tile);
     const auto& operands = problem.operands;
     const WarpTile place{operands.a.origin(tile.m) + warp_row, operands.b.origin(tile.n),
                          tile.m * Config::kM, tile.n * operands.kCols, tile.split};
@@ -54,7 +63,9 @@ __device__ __forceinline__ void consume(Storage& storage, const AnySchedule& sch
     epilogue.begin(problem, place);
     Range summed;
     if constexpr (Epilogue::kCanSumA) summed = epilogue.summed_blocks(problem, tile.n, k_blocks);
-    mainloop.run(acc, k_blocks, summed, operands.a.transposed, operands.b.transposed, resume);
+    Masker<Config> masker(operands, tile, place.row, place.col, storage.staging[warp]);
+    mainloop.run(acc, k_blocks, summed, operands.a.transposed, operands.b.transposed, masker,
+                 resume);
     while (resume()) {
     }
     epilogue.finish(problem, place, acc);
@@ -99,12 +110,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (warp == 0 && cute::elect_one_sync())
-      produce<false, Config>(storage, schedule, params.problems);
-    if (warp == 1 && cute::elect_one_sync())
-      produce<true, Config>(storage, schedule, params.problems);
-    if (!Epilogue::kLive && warp == 2 && cute::elect_one_sync())
-      prefetch_first_tile(params.schedule, params.problems);
+    if (warp == 0 && cute::elect_one_sync()) produce<false, Config>(storage, schedule, params);
+    if (warp == 1 && cute::elect_one_sync()) produce<true, Config>(storage, schedule, params);
+    if (!Epilogue::kLive && warp == 2 && cute::elect_one_sync()) prefetch_first_tile(params);
   } else {
     cutlass::arch::warpgroup_reg_alloc<232>();
     await_previous_kernel();

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "common/numeric.cuh"
+#include "gemm/masking.cuh"
 #include "gemm/pipeline.cuh"
 
 namespace xops::gemm {
@@ -60,6 +61,13 @@ __device__ __forceinline__ void fence_registers(float (&registers)[Rows][Cols]) 
     cute::warpgroup_fence_operand(registers[i / Cols][i % Cols]);
 }
 
+template <int Rows, int Cols>
+__device__ __forceinline__ void clear_registers(float (&registers)[Rows][Cols]) {
+#pragma unroll
+  for (int i = 0; i < Rows * Cols; ++i) registers[i / Cols][i % Cols] = 0;
+  fence_registers(registers);
+}
+
 struct Range {
   int first = 0, count = 0;
   __device__ __forceinline__ bool has(int k) const { return unsigned(k - first) < unsigned(count); }
@@ -80,33 +88,33 @@ class Mainloop {
   // The orientations are immediates of the instruction, so each pair of them has its own loop.
   template <class Beside>
   __device__ __forceinline__ void run(Accumulator<Config>& acc, int k_blocks, Range summed,
-                                      bool transposed_a, bool transposed_b, Beside&& beside) {
+                                      bool transposed_a, bool transposed_b, Masker<Config>& masker,
+                                      Beside&& beside) {
     if (transposed_a) {
-      transposed_b ? loop<true, true>(acc, k_blocks, summed, beside)
-                   : loop<true, false>(acc, k_blocks, summed, beside);
+      transposed_b ? loop<true, true>(acc, k_blocks, summed, masker, beside)
+                   : loop<true, false>(acc, k_blocks, summed, masker, beside);
     } else {
-      transposed_b ? loop<false, true>(acc, k_blocks, summed, beside)
-                   : loop<false, false>(acc, k_blocks, summed, beside);
+      transposed_b ? loop<false, true>(acc, k_blocks, summed, masker, beside)
+                   : loop<false, false>(acc, k_blocks, summed, masker, beside);
     }
   }
 
  private:
   template <bool TransposedA, bool TransposedB, class Beside>
   __device__ __forceinline__ void loop(Accumulator<Config>& acc, int k_blocks, Range summed,
-                                       Beside& beside) {
-    if constexpr (CanSumA) {
-#pragma unroll
-      for (int i = 0; i < 4 * Config::kBlocksM; ++i) acc.a_sums[i / 4][i % 4] = 0;
-      fence_registers(acc.a_sums);
-    }
+                                       Masker<Config>& masker, Beside& beside) {
+    constexpr bool kMasksTerm = Config::kMasking == Masking::kTerm && !TransposedA;
+    if constexpr (CanSumA) clear_registers(acc.a_sums);
+    if constexpr (kMasksTerm) clear_registers(acc.values);
     if constexpr (Config::kPingpong) {
       storage_.turn[warpgroup_].wait(turn_phase_);
       turn_phase_ ^= 1;
     }
-    int previous = multiply_stage<TransposedA, TransposedB>(acc, false, summed.has(0));
+    if constexpr (kMasksTerm) k_blocks -= multiply_with_signs<TransposedB>(acc, masker);
+    int previous = multiply_stage<TransposedA, TransposedB>(acc, kMasksTerm, summed.has(0), masker);
 #pragma unroll 1
     for (int k = 1; k < k_blocks; ++k) {
-      const int stage = multiply_stage<TransposedA, TransposedB>(acc, true, summed.has(k));
+      const int stage = multiply_stage<TransposedA, TransposedB>(acc, true, summed.has(k), masker);
       // One stage's products stay in flight while the stage before it is handed back.
       cute::warpgroup_wait<1>();
       release(previous);
@@ -122,16 +130,57 @@ class Mainloop {
     release(previous);
   }
 
+  // The first of a masked term's two turns. Returns how many blocks of K that took.
+  template <bool TransposedB>
+  __device__ __forceinline__ int multiply_with_signs(Accumulator<Config>& acc,
+                                                     Masker<Config>& masker) {
+    constexpr int kSteps = kTileK / kRankStep;
+    const TermMasks& masks = masker.masks;
+    int step = 0;
+#pragma unroll 1
+    for (int n = 0; n < masks.count;) {
+      storage_.full[cursor_.stage].wait(cursor_.phase);
+      const auto a = Descriptor::of_stage(own_a(cursor_.stage));
+      const auto b = Descriptor::of_stage(stage_b(cursor_.stage));
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int m = 0; m < Config::kBlocksM; ++m) {
+        wgmma<T, false, TransposedB>(a.at(m * kPanelBytes + step % kSteps * k_step(false)),
+                                     b.at(step % kSteps * k_step(TransposedB)), acc.values[m],
+                                     true);
+      }
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<0>();
+      fence_registers(acc.values);
+      if (++step % kSteps == 0 || step == masks.ends[masks.count - 1]) {
+        release(cursor_.stage);
+        cursor_.step();
+      }
+      if (step == masks.ends[n]) masker.turn_signs(n++, acc.values);
+      fence_registers(acc.values);
+    }
+    return ceil_div(step, kSteps);
+  }
+
+  __device__ __forceinline__ char* own_a(int stage) const {
+    const int first_row = Config::kPingpong ? 0 : warpgroup_ * Config::kWarpgroupRows;
+    return storage_.stages[stage] + first_row * kRowBytes;
+  }
+
+  __device__ __forceinline__ char* stage_b(int stage) const {
+    return storage_.stages[stage] + Config::kM * kRowBytes;
+  }
+
   // Starts the products of the next stage, and returns that stage.
   template <bool TransposedA, bool TransposedB>
-  __device__ __forceinline__ int multiply_stage(Accumulator<Config>& acc, bool add, bool sum_a) {
+  __device__ __forceinline__ int multiply_stage(Accumulator<Config>& acc, bool add, bool sum_a,
+                                                Masker<Config>& masker) {
     const int index = cursor_.stage;
     storage_.full[index].wait(cursor_.phase);
     cursor_.step();
-    const char* stage = storage_.stages[index];
-    const int first_row = Config::kPingpong ? 0 : warpgroup_ * Config::kWarpgroupRows;
-    const auto a = Descriptor::of_stage(stage + first_row * kRowBytes);
-    const auto b = Descriptor::of_stage(stage + Config::kM * kRowBytes);
+    if constexpr (Config::kMasking == Masking::kOperand) masker.drop(own_a(index));
+    const auto a = Descriptor::of_stage(own_a(index));
+    const auto b = Descriptor::of_stage(stage_b(index));
     if (CanSumA && sum_a) {
       multiply<TransposedA, false, 0>(a, Descriptor(storage_.ones, 128, 128, false), acc.a_sums,
                                       true);

@@ -3,11 +3,25 @@
 
 #include <algorithm>
 
+#include "common/check.h"
 #include "gemm/gemm.h"
 #include "gemm/pipeline.cuh"
 #include "gemm/tensor_map.h"
 
 namespace xops::gemm {
+
+// What a problem's operands are set up with. The problems of a launch share one list of
+// descriptors, which keeps the kernel's parameters short.
+struct Setup {
+  std::span<CUtensorMap> maps;
+  int used = 0;
+  const Grid* grid;
+
+  void add(const CUtensorMap& map) {
+    check(used < std::ssize(maps), "too many operands for one launch");
+    maps[used++] = map;
+  }
+};
 
 // A or B, in tiles of `Rows` rows that are stacked from equal parts of `Sources` matrices. Each of
 // the `Terms` products that share one K loop has matrices of its own.
@@ -19,7 +33,7 @@ template <int Rows, int Terms, int Sources>
 struct Operand {
   static constexpr int kSourceRows = Rows / Sources;
 
-  CUtensorMap maps[Terms][Sources];
+  int first_maps[Terms];  // each term has one for each source
   int bounds[Terms + 1];  // the K blocks at which the terms begin and end
   int last_origin;        // no tile begins after this row
   int bytes;              // that land in each stage
@@ -28,21 +42,23 @@ struct Operand {
   // TMA is slow to fill rows that do not exist. So the last tile moves back to end with the matrix,
   // and a matrix shorter than a tile gets a box of its own height, which leaves stale rows below.
   // Rows may move by multiples of `granule` only.
-  void set(int term, const Matrix (&sources)[Sources], bool is_common, int granule) {
+  void set(int term, const Matrix (&sources)[Sources], bool is_common, int granule, Setup& setup) {
     const int rows = sources[0].rows;
     if (term == 0) {
       bounds[0] = 0;
       transposed = !row_major(sources[0]);
       common = is_common;
-      last_origin = round_up(std::max(0, rows - kSourceRows), transposed ? 8 : granule);
+      last_origin =
+          round_up(std::max(0, rows - kSourceRows), std::max(transposed ? 8 : 1, granule));
     }
     bounds[term + 1] = bounds[term] + ceil_div(sources[0].cols, kTileK);
     const bool trimmed = !transposed && !common && rows < kSourceRows;
     const int box_rows = trimmed ? rows : common ? Rows / 2 : kSourceRows;
     bytes = (trimmed ? Sources * rows : Rows) * kRowBytes;
-    for (int s = 0; s < Sources; ++s) {
-      maps[term][s] = transposed ? make_tensor_map(sources[s].t(), common ? kTileK / 2 : kTileK)
-                                 : make_tensor_map(sources[s], box_rows);
+    first_maps[term] = setup.used;
+    for (const Matrix& source : sources) {
+      setup.add(transposed ? make_tensor_map(source.t(), common ? kTileK / 2 : kTileK)
+                           : make_tensor_map(source, box_rows));
     }
   }
 
@@ -50,20 +66,29 @@ struct Operand {
     return min(tile * kSourceRows, last_origin);
   }
 
+  __device__ __forceinline__ void prefetch_maps(const CUtensorMap* maps) const {
+#pragma unroll
+    for (int term = 0; term < Terms; ++term) {
+      for (int s = 0; s < Sources && (term == 0 || bounds[term + 1]); ++s)
+        cute::prefetch_tma_descriptor(maps + first_maps[term] + s);
+    }
+  }
+
   // Calls visit(k_blocks, boxes) for each term's part of a tile's K range. boxes(k, copy) in turn
   // calls copy(multicast, map, offset in the stage, inner, outer) for each box of the k-th block.
   // One thread issues them all, so everything that can be is decided outside that loop.
   template <class Visit>
-  __device__ __forceinline__ void walk(int tile, int k_begin, int k_end, Visit&& visit) const {
+  __device__ __forceinline__ void walk(const CUtensorMap* maps, int tile, int k_begin, int k_end,
+                                       Visit&& visit) const {
 #pragma unroll 1
     for (int term = 0; k_begin < k_end; ++term) {
       const int end = Terms > 1 ? min(k_end, bounds[term + 1]) : k_end;
       if (end <= k_begin) continue;
       const int k = (k_begin - (Terms > 1 ? bounds[term] : 0)) * kTileK, row = origin(tile);
+      const CUtensorMap* sources = maps + first_maps[Terms > 1 ? term : 0];
       const auto with = [&](auto is_transposed, auto is_common) {
         visit(end - k_begin, [&](int block, auto&& copy) {
-          boxes<is_transposed, is_common>(maps[Terms > 1 ? term : 0], row, k + block * kTileK,
-                                          copy);
+          boxes<is_transposed, is_common>(sources, row, k + block * kTileK, copy);
         });
       };
       constexpr std::true_type kYes;
@@ -103,14 +128,29 @@ struct Operand {
 template <class Config, int Terms, int Weights>
 struct Operands {
   static constexpr int kCols = Config::kN / Weights;  // a tile's columns in each weight
+  static constexpr bool kMasksTerm = Config::kMasking == Masking::kTerm;
+  static constexpr int kTerms = Terms + kMasksTerm, kMaps = kTerms * (1 + Weights);
 
-  Operand<Config::kM, Terms, 1> a;
-  Operand<Config::kN, Terms, Weights> b;
+  Operand<Config::kM, kTerms, 1> a;
+  Operand<Config::kN, kTerms, Weights> b;
+  std::conditional_t<kMasksTerm, TermMasks, Mask> masks;
+  int terms;
 
-  void set(int term, const Matrix& a_matrix, const Matrix (&weights)[Weights], const Grid& grid) {
+  // The next term, unless it is absent. The masks are set before the first.
+  void add(const Matrix& a_matrix, const Matrix (&weights)[Weights], Setup& setup) {
+    if (!a_matrix) return;
     // B's rows are the result's columns, which are stored in chunks of eight.
-    a.set(term, {a_matrix}, grid.shared == Shared::kA, 1);
-    b.set(term, weights, grid.shared == Shared::kB, 8);
+    a.set(terms, {a_matrix}, setup.grid->shared == Shared::kA, masks ? Mask::kSide : 1, setup);
+    b.set(terms++, weights, setup.grid->shared == Shared::kB, masks ? Mask::kSide : 8, setup);
+  }
+
+  // Before the other terms. masking.cuh says why it comes twice.
+  void add(const LowRank& term, Setup& setup) {
+    if (kMasksTerm && term.masks) {
+      masks = term.masks;
+      add(term.a, {term.b}, setup);
+    }
+    add(term.a, {term.b}, setup);
   }
 };
 

@@ -21,11 +21,12 @@ inline constexpr int kRowBytes = 2 * kTileK;        // one row of a stage, in ei
 inline constexpr int kPanelBytes = 64 * kRowBytes;  // 64 rows of A or B, for all kTileK
 
 // A Tile as a type.
-template <int M, int N, bool Pingpong>
+template <int M, int N, bool Pingpong, Masking Masks = Masking::kNone>
 struct TileConfig {
   static constexpr Tile kTile = {M, N, Pingpong};
   static constexpr int kM = M, kN = N;
   static constexpr bool kPingpong = Pingpong;
+  static constexpr Masking kMasking = Masks;
   static constexpr int kWarpgroupRows = Pingpong ? M : M / 2;
   static constexpr int kBlocksM = kWarpgroupRows / 64;  // one WGMMA covers 64 rows
   static constexpr int kStageBytes = (M + N) * kRowBytes;
@@ -82,5 +83,9 @@ __device__ __forceinline__ uint64_t* raw(LoadBarrier& barrier) {
 }
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
+
+__device__ __forceinline__ void sync_warpgroup() {
+  cutlass::arch::NamedBarrier::sync(128, threadIdx.x / 128);
+}
 
 }  // namespace xops::gemm

@@ -38,6 +38,8 @@ Plan cached_plan(Kind kind, std::span<const Shape> shapes, int sm_count) {
 }
 
 size_t next_launch_size(std::span<const Shape> shapes, int sm_count, bool frees_memory) {
+  const auto masked = std::ranges::find(shapes, Masking::kTerm, &Shape::masking);
+  shapes = shapes.first(std::max<size_t>(!shapes.empty(), masked - shapes.begin()));
   if (const auto size = forced_launch_size()) return std::min<size_t>(*size, shapes.size());
   const auto time = [&](size_t first, size_t end) {
     return cached_plan(Kind::kLinear, shapes.subspan(first, end - first), sm_count).microseconds;

@@ -67,7 +67,8 @@ Grid make_grid(const Shape& shape, const Candidate& c, const Constraints& constr
   grid.units_n = ceil_div(tiles_n, grid.shared == Shared::kA ? 2 : 1);
   const int splits = constraints.splits.value_or(ceil_div(shape.k_blocks, c.max_k_blocks));
   grid.k_blocks = shape.k_blocks;
-  grid.k_blocks_per_split = ceil_div(grid.k_blocks, is_plain(c.kind) ? splits : 1);
+  const bool can_split = is_plain(c.kind) && shape.masking != Masking::kTerm;
+  grid.k_blocks_per_split = ceil_div(grid.k_blocks, can_split ? splits : 1);
   grid.splits = ceil_div(grid.k_blocks, grid.k_blocks_per_split);
   check(int64_t{grid.units_m} * grid.units_n * grid.splits < INT_MAX / kMaxProblems,
         "the product has too many tiles");
@@ -124,15 +125,21 @@ Plan evaluate(const Candidate& c, std::span<const Shape> shapes, int sm_count,
   return best;
 }
 
-// A transposed B is loaded in panels of 64 columns each.
+bool is_masked(const Shape& shape) { return shape.masking != Masking::kNone; }
+
 bool can_load(const Candidate& c, std::span<const Shape> shapes) {
-  return c.tile_cols() % 64 == 0 || std::ranges::none_of(shapes, &Shape::transposed_b);
+  return std::ranges::all_of(shapes, [&](const Shape& shape) {
+    // A transposed B is loaded in panels of 64 columns each.
+    return (c.tile_cols() % 64 == 0 || !shape.transposed_b) &&
+           (!is_masked(shape) || shape.masking == c.tile().masking);
+  });
 }
 
 void check_request(Kind kind, std::span<const Shape> shapes, int sm_count) {
   check(!shapes.empty() && shapes.size() <= (kind == Kind::kLinear ? kMaxProblems : 1),
         "wrong number of products for one launch");
   for (const Shape& s : shapes) {
+    check(s.masking != Masking::kTerm || shapes.size() == 1, "a masked term must run alone");
     check(std::min({s.m, s.n, s.k_blocks}) > 0, "cannot plan an empty product");
     check(std::max({s.m, s.n, s.k_blocks * kTileK / 2}) <= kMaxExtent,
           "a matrix dimension is above the limit of 2^28");
@@ -169,6 +176,8 @@ Plan plan(Kind kind, std::span<const Shape> shapes, int sm_count, const Constrai
     }
   }
 
+  check(best.has_value(), "no kernel has these products' kinds of dropout");
+  best->masked = std::ranges::any_of(shapes, is_masked);
   for (Grid& grid : std::span(best->schedule.grids, shapes.size())) {
     choose_band(grid, tiles(kind)[best->tile], sm_count / best->schedule.cluster);
     if (constraints.band) grid.set_band(*constraints.band > 0, std::abs(*constraints.band));

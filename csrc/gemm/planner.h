@@ -20,6 +20,7 @@ struct Shape {
   bool transposed_b = false;  // B is contiguous along N
   bool live_m = false;        // the device may find fewer rows
   bool float_out = false;
+  Masking masking = Masking::kNone;
 
   auto operator<=>(const Shape&) const = default;
 };
@@ -38,6 +39,7 @@ struct Plan {
   int blocks;
   double microseconds;  // the estimate that this plan won with
   Schedule schedule;
+  bool masked;  // takes the tile's second kernel
 };
 
 Plan plan(Kind kind, std::span<const Shape> shapes, int sm_count, const Constraints& constraints);

@@ -13,6 +13,9 @@ inline constexpr int kKindCount = 5;
 // Whether the epilogue only stores the product, so that K can be split.
 constexpr bool is_plain(Kind kind) { return kind == Kind::kLinear || kind == Kind::kLive; }
 
+// Where dropout applies: to the elements of A, or to the product of a low-rank term.
+enum class Masking { kNone, kOperand, kTerm };
+
 // One block's accumulator. Its two consumer warpgroups either take half of the rows each
 // (cooperative), or take whole tiles in turn, so that one's epilogue runs beside the other's
 // products (ping-pong).
@@ -20,6 +23,7 @@ struct Tile {
   int m;
   int n;  // for kGateUp, n / 2 gate columns and n / 2 up columns
   bool pingpong;
+  Masking masking = Masking::kNone;  // that a second kernel of this tile can do
 
   constexpr int warpgroup_rows() const { return pingpong ? m : m / 2; }
 
@@ -29,15 +33,25 @@ struct Tile {
 };
 
 inline constexpr Tile kLinearTiles[] = {
-    {128, 256, false}, {128, 192, true}, {128, 160, true}, {128, 128, true},
-    {128, 128, false}, {64, 128, true},  {128, 64, false}, {64, 64, true},
+    {128, 256, false, Masking::kTerm},
+    {128, 192, true, Masking::kTerm},
+    {128, 160, true},
+    {128, 128, true, Masking::kTerm},
+    {128, 128, false},
+    {64, 128, true},
+    {128, 64, false, Masking::kOperand},
+    {64, 64, true, Masking::kTerm},
 };
 inline constexpr Tile kGateUpTiles[] = {
     {128, 256, false}, {128, 192, true}, {128, 128, true},
     {128, 128, false}, {64, 128, true},  {64, 64, true},
 };
 inline constexpr Tile kGateUpGradTiles[] = {
-    {128, 192, true}, {128, 128, true}, {128, 128, false}, {64, 128, true}, {128, 64, false},
+    {128, 192, true, Masking::kTerm},
+    {128, 128, true, Masking::kTerm},
+    {128, 128, false},
+    {64, 128, true},
+    {128, 64, false},
 };
 inline constexpr Tile kLiveTiles[] = {
     {128, 256, false},

@@ -2,6 +2,8 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include <numeric>
+
 #include "common/check.h"
 
 namespace xops {
@@ -53,6 +55,11 @@ Tier tier_for(const Tensor& tensor) {
 Sizes sizes_of(const Tensor& tensor) {
   const auto sizes = tensor.sizes();
   return {sizes.begin(), sizes.end()};
+}
+
+int64_t token_count(const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  return std::accumulate(sizes.begin(), sizes.end() - 1, int64_t{1}, std::multiplies{});
 }
 
 Sizes with_width(const Tensor& tensor, int64_t width) {

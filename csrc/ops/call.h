@@ -27,6 +27,9 @@ Tier tier_for(const Tensor& tensor);
 
 Sizes sizes_of(const Tensor& tensor);
 
+// The product of all sizes but the last.
+int64_t token_count(const Tensor& tensor);
+
 template <class T>
 T* data(const Tensor& tensor) {
   return static_cast<T*>(tensor.data_ptr());

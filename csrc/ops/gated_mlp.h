@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/arguments.h"
-#include "ops/steps.h"
+#include "ops/low_rank.h"
 
 namespace xops {
 
@@ -36,6 +36,32 @@ struct Projections {
     if (!packed) return {first, second};
     const int64_t half = first.rows / 2;
     return {first.slice_rows(0, half), first.slice_rows(half, half)};
+  }
+};
+
+// The adapters of gate and up, and those of the down projection.
+struct MlpAdapters {
+  LowRankSteps inner, outer;
+
+  MlpAdapters(Call& call, Steps& steps, const Adapters& adapters, int64_t d, int64_t h, int64_t o)
+      : inner(call, steps, adapters, 0, d, std::array{h, h}),
+        outer(call, steps, adapters, 2, h, std::array{o}) {}
+
+  static void require_fit(const Adapters& adapters, int64_t d, int64_t h, int64_t o) {
+    for (const int projection : {0, 1}) adapters.require_fit(projection, h, d);
+    adapters.require_fit(2, o, h);
+  }
+
+  void begin_chunk(int64_t first_token, const Matrix& u, bool reduces) {
+    inner.begin_chunk(first_token, u, reduces);
+    outer.begin_chunk(first_token, u, reduces);
+  }
+
+  void gate_up(Steps& steps, gemm::GateUpArgs args, Activation activation) const {
+    args.u = inner.term(0).a;
+    args.lift1 = inner.term(0).b;
+    args.lift2 = inner.term(1).b;
+    steps.gate_up(args, activation);
   }
 };
 

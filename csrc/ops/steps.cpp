@@ -2,6 +2,8 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include <utility>
+
 #include "gemm/tensor_map.h"
 
 namespace xops {
@@ -12,15 +14,16 @@ Matrix Steps::operand(const Matrix& m) {
   return transposed ? padded_copy(m.t(), m.cols, m.rows).t() : padded_copy(m, m.rows, m.cols);
 }
 
+Matrix Steps::row_operand(const Matrix& m) {
+  return m && call_.hopper() && !gemm::row_major(m) ? padded_copy(m, m.rows, m.cols) : operand(m);
+}
+
 void Steps::make_operands(std::span<Matrix> matrices) {
   const auto by_columns = [](const Matrix& m) {
     return !gemm::row_major(m) && gemm::addressable(m);
   };
-  const bool any_layout =
-      !matrices[0] || !call_.hopper() || std::ranges::all_of(matrices, by_columns);
-  for (Matrix& m : matrices) {
-    m = any_layout ? operand(m) : gemm::row_major(m) ? m : padded_copy(m, m.rows, m.cols);
-  }
+  const bool all_by_columns = std::ranges::all_of(matrices, by_columns);
+  for (Matrix& m : matrices) m = all_by_columns ? operand(m) : row_operand(m);
 }
 
 Matrix Steps::widened(const Matrix& m, int64_t rows, int64_t cols) {
@@ -28,24 +31,43 @@ Matrix Steps::widened(const Matrix& m, int64_t rows, int64_t cols) {
 }
 
 Matrix Steps::padded_copy(const Matrix& m, int64_t rows, int64_t cols) {
-  const Matrix copy = call_.scratch(rows, cols, m.dtype);
-  copies_.push_back({m, copy.slice_rows(0, m.rows).slice_cols(0, m.cols)});
-  zero(copy.slice_rows(m.rows, rows - m.rows));
-  zero(copy.slice_cols(m.cols, cols - m.cols));
-  return copy;
+  const Matrix to = call_.scratch(rows, cols, m.dtype);
+  copy(m, to);
+  return to;
 }
 
-void Steps::zero(const Matrix& m) {
-  if (m.rows > 0 && m.cols > 0) copies_.push_back({{}, m});
+Matrix Steps::scratch_like(const Matrix& operand, int64_t rows, int64_t cols) {
+  const bool by_rows = call_.hopper() ? gemm::row_major(operand) : operand.col_stride == 1;
+  return by_rows ? call_.scratch(rows, cols, operand.dtype)
+                 : call_.scratch(cols, rows, operand.dtype).t();
 }
 
-void Steps::flush_copies() {
-  rowwise::copy(copies_, call_.stream());
-  copies_.clear();
+void Steps::copy(const Matrix& from, const Matrix& to, float factor) {
+  if (to.rows == 0 || to.cols == 0) return;
+  if (to.col_stride > to.row_stride) return copy(from.t(), to.t(), factor);  // to write whole lines
+  if (!from) return copies_.push_back({{}, to});
+  const Matrix top = to.slice_rows(0, from.rows);
+  copies_.push_back({from, top.slice_cols(0, from.cols), factor});
+  zero(top.slice_cols(from.cols, to.cols - from.cols));
+  zero(to.slice_rows(from.rows, to.rows - from.rows));
+}
+
+void Steps::flush() {
+  if (!copies_.empty()) rowwise::copy(std::exchange(copies_, {}), call_.stream());
+  if (!draws_.empty()) rowwise::draw(std::exchange(draws_, {}), call_.stream());
+}
+
+void Steps::in_batches(std::span<const gemm::LinearArgs> problems) {
+  while (!problems.empty()) {
+    const size_t most = std::min<size_t>(problems.size(), gemm::kMaxProblems);
+    const size_t size = next_batch(problems.first(most), false);
+    linear(problems.first(size));
+    problems = problems.subspan(size);
+  }
 }
 
 void Steps::sum_columns(const Matrix& matrix, const Matrix& sums) {
-  flush_copies();
+  flush();
   Tensor out = call_.borrow(sums, true);
   const int64_t rows = 0;
   torch::stable::sum_out(out, call_.borrow(matrix),

@@ -6,6 +6,7 @@
 
 #include "gemm/gemm.h"
 #include "ops/call.h"
+#include "rowwise/dropout.h"
 #include "rowwise/rowwise.h"
 
 namespace xops {
@@ -24,13 +25,23 @@ class Steps {
 
   // The matrix itself if the GEMMs can read it where it lies, and else an aligned copy.
   Matrix operand(const Matrix& matrix);
+  // The same, and row-major for the fused GEMMs.
+  Matrix row_operand(const Matrix& matrix);
   // The same for matrices that have to be laid out alike.
   void make_operands(std::span<Matrix> matrices);
   // The matrix itself if it has this size, and else a padded copy.
   Matrix widened(const Matrix& matrix, int64_t rows, int64_t cols);
   // An aligned copy, with zeros after its rows or its columns up to this size.
   Matrix padded_copy(const Matrix& matrix, int64_t rows, int64_t cols);
-  void zero(const Matrix& matrix);
+  // Scratch memory for an operand that is laid out like another.
+  Matrix scratch_like(const Matrix& operand, int64_t rows, int64_t cols);
+
+  // These three wait for flush() or the next step, so that they share launches.
+  // `to` may be larger than `from`, and gets zeros for the rest.
+  void copy(const Matrix& from, const Matrix& to, float factor = 1);
+  void zero(const Matrix& matrix) { copy({}, matrix); }
+  void draw(const rowwise::Draw& job) { draws_.push_back(job); }
+  void flush();
 
   // The H to compute an MLP with: its own, or a few units more whose weights are zero.
   virtual int64_t hidden_width(int64_t tokens, int64_t d, int64_t h) const { return h; }
@@ -47,6 +58,10 @@ class Steps {
                             bool frees_memory) const = 0;
   // Completes the results of the steps so far.
   virtual void finish() {}
+  // At least those that lie in this row-major matrix.
+  virtual void complete(const Matrix&) {}
+
+  void in_batches(std::span<const gemm::LinearArgs> problems);
 
   void sum_columns(const Matrix& matrix, const Matrix& sums);
 
@@ -63,13 +78,12 @@ class Steps {
 
  protected:
   virtual bool can_read(const Matrix& matrix) const = 0;
-  // Copies wait for the next step, so that they share one launch.
-  void flush_copies();
 
   Call& call_;
 
  private:
   std::vector<rowwise::Copy> copies_;
+  std::vector<rowwise::Draw> draws_;
 };
 
 // The fused GEMMs.
@@ -82,6 +96,7 @@ class HopperSteps final : public Steps {
   void live_linear(const gemm::LiveArgs& args) override;
   size_t next_batch(std::span<const gemm::LinearArgs> problems, bool frees_memory) const override;
   void finish() override;
+  void complete(const Matrix& matrix) override;
   // Allocates the partial results, and returns them with the width of their tiles.
   std::pair<PartialSoftmax*, int> softmax(gemm::SoftmaxArgs args);
 
@@ -109,6 +124,8 @@ class PortableSteps final : public Steps {
   bool can_read(const Matrix& matrix) const override;
   void in_slices(const gemm::LinearArgs& args);
   void product(const gemm::LinearArgs& args);
+  Matrix dropped(const Matrix& a, const gemm::OperandMask& mask);
+  void add_masked(const gemm::LowRank& term, const Matrix& out);
 };
 
 // Returns body(Steps&) on the call's tier.

@@ -35,12 +35,12 @@ Matrix HopperSteps::partial_sums(int64_t count, const Matrix& total, bool accumu
 }
 
 void HopperSteps::gate_up(const gemm::GateUpArgs& args, Activation activation) {
-  flush_copies();
+  flush();
   gemm::run(args, activation, plan(std::span(&args, 1), call_.stream()), call_.stream());
 }
 
 void HopperSteps::gate_up_grad(const gemm::GateUpGradArgs& wanted, Activation activation) {
-  flush_copies();
+  flush();
   const gemm::Plan chosen = plan(std::span(&wanted, 1), call_.stream());
   const gemm::Tile& tile = gemm::tiles(gemm::Kind::kGateUpGrad)[chosen.tile];
   const int64_t parts = round_up(wanted.dy.rows, tile.m) / tile.warpgroup_rows();
@@ -51,7 +51,7 @@ void HopperSteps::gate_up_grad(const gemm::GateUpGradArgs& wanted, Activation ac
 
 template <class Args>
 void HopperSteps::products(std::span<const Args> wanted) {
-  flush_copies();
+  flush();
   const gemm::Plan chosen = plan(wanted, call_.stream());
   Args problems[gemm::kMaxProblems];
   for (size_t p = 0; p < wanted.size(); ++p) {
@@ -76,7 +76,7 @@ void HopperSteps::live_linear(const gemm::LiveArgs& args) {
 }
 
 std::pair<PartialSoftmax*, int> HopperSteps::softmax(gemm::SoftmaxArgs args) {
-  flush_copies();
+  flush();
   const gemm::Plan chosen = plan<gemm::SoftmaxArgs>({&args, 1}, call_.stream());
   const int tile_cols = gemm::tiles(args.kKind)[chosen.tile].n;
   args.partials = call_.array<PartialSoftmax>(ceil_div(args.weight.rows, tile_cols) * args.x.rows);
@@ -88,6 +88,13 @@ size_t HopperSteps::next_batch(std::span<const gemm::LinearArgs> problems,
                                bool frees_memory) const {
   return gemm::next_launch_size({shapes_of(problems).data(), problems.size()},
                                 call_.stream().device.sm_count, frees_memory);
+}
+
+void HopperSteps::complete(const Matrix& m) {
+  const auto inside = [&](const rowwise::Sum& sum) {
+    return sum.to.data >= m.data && sum.to.data < m.slice_rows(m.rows, 0).data;
+  };
+  if (std::ranges::any_of(sums_, inside)) finish();
 }
 
 void HopperSteps::finish() {

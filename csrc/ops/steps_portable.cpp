@@ -18,23 +18,23 @@ int64_t PortableSteps::hidden_width(int64_t tokens, int64_t d, int64_t h) const 
 }
 
 void PortableSteps::gate_up(const gemm::GateUpArgs& args, Activation activation) {
-  flush_copies();
+  flush();
   const Matrix& hidden = args.hidden;
   // Without a backward to come, the gate is computed in the place of the result.
   const Matrix gate = args.gate ? args.gate : hidden;
   const Matrix up = args.up ? args.up : call_.scratch(hidden.rows, hidden.cols, hidden.dtype);
-  product({{{args.x, args.w1}}, gate, args.b1});
-  product({{{args.x, args.w2}}, up, args.b2});
+  product({{{args.x, args.w1}, {args.u, args.lift1}}, gate, args.b1});
+  product({{{args.x, args.w2}, {args.u, args.lift2}}, up, args.b2});
   rowwise::gated_forward({gate, up, hidden}, activation, call_.stream());
   if (!args.up) call_.release(up);
 }
 
 void PortableSteps::gate_up_grad(const gemm::GateUpGradArgs& args, Activation activation) {
-  flush_copies();
+  flush();
   const Matrix& gate = args.gate;
   const Matrix dhidden =
       args.hidden ? args.hidden : call_.scratch(gate.rows, gate.cols, gate.dtype);
-  product({{{args.dy, args.w3.t()}}, dhidden});
+  product({.terms = {{args.dy, args.w3.t()}}, .out = dhidden, .low_rank = args.low_rank});
   rowwise::gated_backward({dhidden, gate, args.up, args.dgate, args.dup, args.hidden}, activation,
                           call_.stream());
   if (!args.hidden) call_.release(dhidden);
@@ -43,10 +43,10 @@ void PortableSteps::gate_up_grad(const gemm::GateUpGradArgs& args, Activation ac
 }
 
 void PortableSteps::linear(std::span<const gemm::LinearArgs> problems) {
-  flush_copies();
+  flush();
   for (const gemm::LinearArgs& wanted : problems) {
     if (wanted.a_sum) sum_columns(wanted.terms[0].a.t(), wanted.a_sum);
-    const bool bare = !wanted.bias && !wanted.terms[1].a;
+    const bool bare = !wanted.bias && !wanted.terms[1].a && !wanted.low_rank.a;
     if (wanted.out.dtype == call_.dtype() || (bare && !wanted.accumulate)) {
       product(wanted);
       continue;
@@ -108,13 +108,36 @@ void PortableSteps::in_slices(const gemm::LinearArgs& args) {
   }
 }
 
+Matrix PortableSteps::dropped(const Matrix& a, const gemm::OperandMask& mask) {
+  const Matrix from = mask.transposed ? a.t() : a;
+  const Matrix to = call_.scratch(from.rows, from.cols, from.dtype);
+  rowwise::drop({from, to, mask}, call_.stream());
+  return mask.transposed ? to.t() : to;
+}
+
+void PortableSteps::add_masked(const gemm::LowRank& term, const Matrix& out) {
+  const Matrix part = call_.scratch(out.rows, out.cols, out.dtype);
+  for (int n = 0, first = 0; n < term.masks.count; ++n) {
+    const int depth = term.masks.ends[n] * gemm::kRankStep - first;
+    product({{{term.a.slice_cols(first, depth), term.b.slice_cols(first, depth)}}, part});
+    rowwise::drop({part, out, term.masks.nth(n), gemm::kMaskedFactor}, call_.stream());
+    first += depth;
+  }
+  call_.release(part);
+}
+
 void PortableSteps::product(const gemm::LinearArgs& args) {
+  std::array<gemm::Term, gemm::kMaxTerms + 1> terms;
+  std::ranges::copy(args.terms, terms.begin());
+  if (args.a_mask) terms[0].a = dropped(terms[0].a, args.a_mask);
+  if (!args.low_rank.masks) terms.back() = args.low_rank;
+
   const Tensor out = call_.borrow(args.out);
   OptionalTensor addend;
   if (args.accumulate) addend = out;
   if (args.bias) addend = call_.borrow(args.bias, true);
-  for (const gemm::Term& term : args.terms) {
-    if (!term.a) break;
+  for (const gemm::Term& term : terms) {
+    if (!term.a) continue;
     const Tensor a = call_.borrow(term.a), b = call_.borrow(term.b.t());
     if (addend) {
       TORCH_ERROR_CODE_CHECK(
@@ -127,6 +150,8 @@ void PortableSteps::product(const gemm::LinearArgs& args) {
     }
     addend = out;
   }
+  if (args.a_mask) call_.release(terms[0].a);
+  if (args.low_rank.masks) add_masked(args.low_rank, args.out);
 }
 
 }  // namespace xops

@@ -15,12 +15,14 @@ struct Division {
   int64_t rows, cols, shares_per_row;
   bool aligned;
 
+  enum Rows { kJoinRows, kKeepRows };
+
   Division() = default;
 
   // Absent matrices are skipped; the first must be present. Dense matrices count as one long row,
   // so that an odd width does not cost them their vectors.
-  explicit Division(std::initializer_list<Matrix*> matrices) {
-    bool dense = true;
+  explicit Division(std::initializer_list<Matrix*> matrices, Rows choice = kJoinRows) {
+    bool dense = choice == kJoinRows;
     for (const Matrix* m : matrices) dense &= !*m || m->dense();
     aligned = true;
     for (Matrix* m : matrices) {

@@ -6,10 +6,12 @@ namespace xops::rowwise {
 struct CopyJob {
   static constexpr int kWidth = 8;
   Matrix from, to;
+  float factor;
   Division<kWidth> division;
 
   CopyJob() = default;
-  explicit CopyJob(const Copy& args) : from(args.from), to(args.to), division({&to, &from}) {}
+  explicit CopyJob(const Copy& args)
+      : from(args.from), to(args.to), factor(args.factor), division({&to, &from}) {}
 
   int64_t threads() const { return division.shares(); }
 
@@ -18,6 +20,8 @@ struct CopyJob {
     const auto share = division.share(index);
     float values[kWidth] = {};
     if (from) share.load(from, values);
+#pragma unroll
+    for (float& value : values) value *= factor;
     share.store(to, values);
   }
 };

@@ -23,9 +23,10 @@ struct GatedGradArgs {
 };
 void gated_backward(const GatedGradArgs& args, Activation activation, const Stream& stream);
 
-// to = from, converting the dtype. An absent `from` stands for zeros.
+// to = from times the factor, converting the dtype. An absent `from` stands for zeros.
 struct Copy {
   Matrix from, to;
+  float factor = 1;
 };
 void copy(std::span<const Copy> jobs, const Stream& stream);
 

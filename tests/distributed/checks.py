@@ -110,9 +110,30 @@ def data_parallel(mesh):
                 assert_same([outputs.logits.detach()], [model(**own).logits.detach()])
 
             ran = ops_run(run)
-            assert ran["xops.gated_mlp_forward"] == ran["xops.qkv_forward"] == 2
+            assert ran["xops.gated_mlp_forward"] == ran["xops.projections_forward"] == 2
             assert ran["xops.cross_entropy_forward"] == 1
             assert_same(gradients(twin).values(), gradients(model).values())
+
+
+def adapters(mesh):
+    from tests.patching.adapted import adapted
+    from tests.patching.models import batch, causal_lm, gradients, patched
+
+    def sharded(model):
+        for module in (*model.get_base_model().model.layers, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    model = adapted(causal_lm("qwen3", mesh.device_type))
+    parts = [batch(mesh.device_type) for _ in range(mesh.size())]
+    for wrap in (torch.nn.parallel.DistributedDataParallel, sharded):
+        model.zero_grad()
+        twin = wrap(patched(model))
+        for part in parts:
+            (model(**part).loss / len(parts)).backward()
+        ran = ops_run(lambda twin=twin: twin(**parts[mesh.get_rank()]).loss.backward())
+        assert (ran["xops.gated_mlp_forward"], ran["xops.projections_forward"]) == (2, 4)
+        assert_same(gradients(twin).values(), gradients(model).values())
 
 
 if __name__ == "__main__":

@@ -22,3 +22,9 @@ def test_dtensors(kind):
 def test_patched_models_give_the_single_process_gradients(kind):
     pytest.importorskip("transformers", reason="needs transformers")
     run_checks(kind, "data_parallel", "sharded_weights")
+
+
+@each_device
+def test_adapters_get_the_single_process_gradients(kind):
+    pytest.importorskip("peft", reason="needs peft")
+    run_checks(kind, "adapters")

@@ -7,9 +7,9 @@ import torch
 
 import xops
 from tests.inputs import qkv_inputs, tensor
-from tests.references import eager_operand_sum, eager_qkv
+from tests.lora import Adapted
+from tests.references import eager_operand_sum, eager_qkv, qkv
 from tests.support import check_loss, check_mlp, constrained
-from xops.functional.qkv import qkv
 from xops.testing import assert_matches
 
 _C = pytest.importorskip("xops._C", reason="needs the compiled extension")
@@ -24,6 +24,7 @@ def kernels(*kinds):
 
 
 KERNELS = kernels(_C.Kind.linear, _C.Kind.gate_up, _C.Kind.gate_up_grad)
+MASKED_KERNELS = [(k, i) for k, i in KERNELS if _C.tiles(k)[i].masking != _C.Masking.none]
 LOSS_KERNELS = kernels(_C.Kind.live, _C.Kind.softmax)
 ORIENTATIONS = ("contiguous", "transposed")
 
@@ -43,6 +44,25 @@ def test_ragged_tiles_in_each_orientation(kind, tile, shared, dtype):
 def test_many_tiles_for_each_block(kind, tile, shared):
     with constrained(kind, tile=tile, shared=shared):
         check_mlp("cuda", torch.float32, autocast=torch.bfloat16, t=5000, d=456, h=4104, o=840)
+
+
+@each_sharing
+@each_half
+@pytest.mark.parametrize(("kind", "tile"), KERNELS, ids=str)
+def test_adapters_with_ragged_tiles(kind, tile, shared, dtype):
+    masks = _C.tiles(kind)[tile].masking != _C.Masking.none
+    for dropout, w in itertools.product([0.0, 0.3][: 1 + masks], ORIENTATIONS):
+        case = Adapted("swiglu", ((16,), (72,), (8, 8)), (dropout,))
+        with constrained(kind, tile=tile, shared=shared, splits=1 + (w == "transposed")):
+            case.check("cuda", dtype, draws=1, t=296, d=264, h=840, o=200, w1=w, w2=w, w3=w)
+
+
+@pytest.mark.slow
+@each_sharing
+@pytest.mark.parametrize(("kind", "tile"), MASKED_KERNELS, ids=str)
+def test_dropout_with_many_tiles_for_each_block(kind, tile, shared):
+    with constrained(kind, tile=tile, shared=shared):
+        Adapted("swiglu", dropouts=(0.3,)).check("cuda", draws=1, t=20000, d=840, h=1400)
 
 
 @each_sharing

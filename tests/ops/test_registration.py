@@ -19,26 +19,45 @@ from tests.inputs import (
     rope_inputs,
     tensor,
 )
+from tests.lora import Adapted
 from tests.references import both_losses, eager_packed, eager_swiglu
 from tests.support import step
+from xops._ops.adapters import NONE
 from xops._ops.gated_mlp import B3, W3
 
 ops = torch.ops.xops
 
 
+def base_and_adapters(inputs):
+    """The ops' arguments, for one adapter on each projection or for none."""
+    values = list(inputs.values())
+    settings = [number for p in range(len(values[7::2])) for number in (p, p, 5000, 0.5)]
+    seed = torch.tensor(3, device=values[0].device)
+    return values[:7], (settings, seed, values[7:]) if settings else NONE
+
+
+each_case = pytest.mark.parametrize("ranks", [((),) * 3, ((16,), (5,), (20,))], ids=str)
+
+
+@each_case
 @pytest.mark.parametrize("planes", [0, 1, 2])
-def test_gated_mlp_forward(device, planes):
-    inputs = mlp_inputs(device, t=(3, 8), h=77, trained=()).values()
-    torch.library.opcheck(ops.gated_mlp_forward, (*inputs, 0, planes))
+def test_gated_mlp_forward(device, ranks, planes):
+    made = Adapted("swiglu", ranks).inputs(device, t=(3, 8), h=77, trained=())
+    inputs, lora = base_and_adapters(made)
+    torch.library.opcheck(ops.gated_mlp_forward, (*inputs, 0, planes, *lora))
 
 
+@each_case
 @pytest.mark.parametrize(
     ("planes", "wanted", "in_float"), [(2, 127, 0), (2, 127, 127), (1, W3 | B3, B3), (0, 127, 0)]
 )
-def test_gated_mlp_backward(device, planes, wanted, in_float):
-    inputs = list(mlp_inputs(device, t=(3, 8), h=77, trained=()).values())
-    y, saved, *_ = *ops.gated_mlp_forward(*inputs, 0, planes), None
-    args = (y, saved, *inputs[:6], 0, False, wanted, in_float)
+def test_gated_mlp_backward(device, ranks, planes, wanted, in_float):
+    made = Adapted("swiglu", ranks).inputs(device, t=(3, 8), h=77, trained=())
+    inputs, lora = base_and_adapters(made)
+    results = ops.gated_mlp_forward(*inputs, 0, planes, *lora)
+    saved, u = results[1] if planes else None, results[-1] if lora[2] else None
+    wanted |= (0b110000 if planes == 1 else 0b111011) << 7 if lora[2] else 0
+    args = (results[0], saved, *inputs[:6], 0, False, wanted, in_float, *lora, u)
     torch.library.opcheck(ops.gated_mlp_backward, args)
     # Tracers never get the overwriting form.
     torch.library.opcheck(
@@ -83,11 +102,15 @@ def test_cross_entropy(device, dtype, reduction, wanted, in_float):
     torch.library.opcheck(ops.cross_entropy_forward, (*inputs, None, *settings))
 
 
-def test_qkv(device):
-    x, *weights, bq, _, bv = qkv_inputs(device, t=(3, 8), trained=()).values()
-    torch.library.opcheck(ops.qkv_forward, (x, weights, bq, None, bv))
-    dys = ops.qkv_forward(x, weights, None, None, None)
-    torch.library.opcheck(ops.qkv_backward, (dys, x, weights, 0b1111111, 0b0100101))
+@each_case
+def test_projections(device, ranks):
+    made = Adapted("qkv", ranks).inputs(device, t=(3, 8), trained=())
+    (x, *weights, bq, _, bv), lora = base_and_adapters(made)
+    torch.library.opcheck(ops.projections_forward, (x, weights, bq, None, bv, *lora))
+    results = *ops.projections_forward(x, weights, None, None, None, *lora), None
+    wanted = (1 << 7 + len(lora[2])) - 1
+    args = (list(results[:3]), x, weights, wanted, 0b0100101, *lora, results[3])
+    torch.library.opcheck(ops.projections_backward, args)
 
 
 def test_scale(device):
@@ -108,6 +131,10 @@ def test_cast(device):
 
 def test_differentiable_ops(device):
     torch.library.opcheck(ops.gated_mlp, (*mlp_inputs(device).values(), 0, False))
+    inputs, lora = base_and_adapters(Adapted("swiglu").inputs(device))
+    torch.library.opcheck(ops.adapted_mlp, (*inputs, 0, False, *lora))
+    inputs, lora = base_and_adapters(Adapted("qkv").inputs(device))
+    torch.library.opcheck(ops.projections, (*inputs, True, *lora))
     torch.library.opcheck(ops.gated_mul, (tensor((8, 10), device), None, 0))
     torch.library.opcheck(
         ops.gemm_fused_operand_sum, (tensor((8, 16), device), tensor((16, 24), device))
@@ -146,6 +173,14 @@ def test_flops_of_the_loss(trained):
 @pytest.mark.parametrize("trained", [QKV_NAMES, ("x",), ("wk",)], ids=str)
 def test_flops_of_qkv(trained):
     fused, eager = (flops(f, qkv_inputs("cpu", trained=trained)) for f in CALLS["qkv"][:2])
+    assert fused == eager
+
+
+@pytest.mark.parametrize("kind", ["linear", "qkv", "swiglu"])
+@pytest.mark.parametrize("trained", ["xab", "a", "b"])
+def test_flops_with_adapters(kind, trained):
+    case = Adapted(kind)
+    fused, eager = (flops(f, case.inputs("cpu", trained=trained)) for f in (case.call, case.eager))
     assert fused == eager
 
 

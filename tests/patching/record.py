@@ -1,4 +1,4 @@
-"""Adds the code of the installed transformers and timm to xops/patching/known_code.txt.
+"""Adds the code of the installed model libraries to xops/patching/known_code.txt.
 
     python -m tests.patching.record
 
@@ -10,7 +10,7 @@ import importlib.metadata
 import inspect
 import pkgutil
 
-from xops.patching.families import CLASSES
+from xops.patching import families, layers
 from xops.patching.fingerprint import KNOWN_CODE, fingerprint
 from xops.patching.head import LOSS
 from xops.patching.sdpa import SDPA
@@ -21,7 +21,7 @@ FUNCTIONS = (
 )
 
 if __name__ == "__main__":
-    for path in (*CLASSES, *FUNCTIONS):
+    for path in (*families.CLASSES, *layers.CLASSES, *FUNCTIONS):
         found, package = pkgutil.resolve_name(path), path.partition(".")[0]
         function, owner = (found.forward, found) if isinstance(found, type) else (found, None)
         code = fingerprint(function, owner)
@@ -29,4 +29,5 @@ if __name__ == "__main__":
         if code not in KNOWN_CODE.read_text():
             print(f"# {path}\n{inspect.getsource(function)}")
             with KNOWN_CODE.open("a") as file:
-                print(code, found.__name__, package, importlib.metadata.version(package), file=file)
+                name = layers.CLASSES.get(path, found.__name__)
+                print(code, name, package, importlib.metadata.version(package), file=file)

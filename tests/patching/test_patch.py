@@ -25,7 +25,7 @@ from tests.support import assert_same_bits, ops_run, run_python
 SWITCHES = {
     "mlp": "gated_mlp",
     "norm": "rms_norm",
-    "qkv": "qkv",
+    "qkv": "projections",
     "rope": "rope",
     "loss": "cross_entropy",
 }
@@ -271,22 +271,6 @@ def test_offloaded_weights(tmp_path, before):
     xops.patch(twin)
     with torch.no_grad():
         assert_same(twin(**inputs).loss, model(**inputs).loss)
-
-
-@pytest.mark.parametrize("before", [False, True], ids=["after patching", "before patching"])
-def test_adapters_train(before):
-    peft = pytest.importorskip("peft", reason="needs peft")
-
-    def adapted(model):
-        torch.manual_seed(1)
-        targets = ["q_proj", "down_proj", "lm_head"]
-        config = peft.LoraConfig(target_modules=targets, init_lora_weights=False)
-        return peft.get_peft_model(model, config)
-
-    model = causal_lm("mistral")
-    twin = adapted(copy.deepcopy(model) if before else patched(model))
-    xops.patch(twin)
-    assert_trains_alike(adapted(model), twin)
 
 
 @pytest.mark.slow

@@ -65,7 +65,7 @@ def test_compiled_layers_share_one_graph():
         layer.compile(backend=backend, fullgraph=True)
     assert_trains_alike(model, twin)
     (code,) = graphs
-    assert all(f"xops.{name}" in code for name in ("qkv", "rope", "rms_norm", "gated_mlp"))
+    assert all(f"xops.{name}" in code for name in ("projections", "rope", "rms_norm", "gated_mlp"))
 
 
 def examples():

@@ -7,13 +7,19 @@ None, w1 and b1 are packed: [2H, D] and [2H], gate first.
 `backward` returns the gradients whose bits are set in `wanted`, in the order of the bits, and in
 fp32 where `in_float` has the bit too. Arguments that these do not need may be None. Without
 `saved`, it computes gate and up again. `backward_overwriting` may destroy `saved`.
+
+The adapters' projections are gate, up and down, also where the first two are packed.
 """
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xops._ops import adapters
 from xops._ops.activation import gated, gated_grads
+from xops._ops.adapters import Adapters
 from xops._ops.errors import check_alike, check_has_rows, check_shape
 from xops._ops.library import define
 from xops._ops.tensors import Maybe, as_matrix, own, token_count
@@ -23,7 +29,7 @@ BELOW_HIDDEN = X | W1 | W2 | B1 | B2
 
 
 def check(
-    x: Tensor, w1: Tensor, w2: Maybe, w3: Tensor, b1: Maybe, b2: Maybe, b3: Maybe, *_: object
+    x: Tensor, w1: Tensor, w2: Maybe, w3: Tensor, b1: Maybe, b2: Maybe, b3: Maybe, *rest: Any
 ) -> None:
     packed = w2 is None
     w, b = ("w12", "b12") if packed else ("w1", "b1")
@@ -42,13 +48,17 @@ def check(
     check_shape(b, b1, f"one for each row of {w}", w1.shape[0])
     check_shape("b2", b2, "one for each row of w2", h)
     check_shape("b3", b3, "one for each row of w3", w3.shape[0])
+    layers = [("w1", h, d), ("w2", h, d), ("w3", w3.shape[0], h)]
+    adapters.check(x, layers, *rest[2:] or adapters.NONE)
 
 
-def project(x: Tensor, w1: Tensor, w2: Maybe, b1: Maybe, b2: Maybe) -> tuple[Tensor, ...]:
+def project(
+    x: Tensor, w1: Tensor, w2: Maybe, b1: Maybe, b2: Maybe, lora: Adapters
+) -> tuple[Tensor, ...]:
     """Gate and up."""
-    if w2 is None:
-        return tuple(F.linear(x, w1, b1).tensor_split(2, dim=-1))
-    return F.linear(x, w1, b1), F.linear(x, w2, b2)
+    first = F.linear(x, w1, b1)
+    gate, up = first.tensor_split(2, dim=-1) if w2 is None else (first, F.linear(x, w2, b2))
+    return lora.add(0, x, gate), lora.add(1, x, up)
 
 
 def _new_saved(x: Tensor, planes: int, h: int) -> Tensor:
@@ -59,61 +69,66 @@ def _new_saved(x: Tensor, planes: int, h: int) -> Tensor:
 
 def _forward(
     x: Tensor, w1: Tensor, w2: Maybe, w3: Tensor, b1: Maybe, b2: Maybe, b3: Maybe,
-    activation: int, planes: int,
+    activation: int, planes: int, *rest: Any,
 ) -> list[Tensor]:  # fmt: skip
-    gate, up = project(as_matrix(x), w1, w2, b1, b2)
+    lora = Adapters(*rest)
+    gate, up = project(as_matrix(x), w1, w2, b1, b2, lora)
     hidden = gated(gate, up, activation)
-    y = own(F.linear(hidden, w3, b3), (*x.shape[:-1], w3.shape[0]))
-    if planes == 0:
-        return [y]
-    saved = _new_saved(x, planes, w3.shape[1])
-    for index, values in enumerate((gate, up) if planes == 2 else (hidden,)):
-        saved[index] = values
-    return [y, saved]
+    results = [own(lora.add(2, hidden, F.linear(hidden, w3, b3)), (*x.shape[:-1], w3.shape[0]))]
+    if planes:
+        results.append(_new_saved(x, planes, w3.shape[1]))
+        for index, values in enumerate((gate, up) if planes == 2 else (hidden,)):
+            results[1][index] = values
+    return results + lora.new_u(x)
 
 
 def _fake_forward(
     x: Tensor, w1: Tensor, w2: Maybe, w3: Tensor, b1: Maybe, b2: Maybe, b3: Maybe,
-    activation: int, planes: int,
+    activation: int, planes: int, *lora: Any,
 ) -> list[Tensor]:  # fmt: skip
-    y = x.new_empty((*x.shape[:-1], w3.shape[0]))
-    return [y, _new_saved(x, planes, w3.shape[1])] if planes else [y]
+    saved = [_new_saved(x, planes, w3.shape[1])] if planes else []
+    return [x.new_empty((*x.shape[:-1], w3.shape[0])), *saved, *Adapters(*lora).new_u(x)]
 
 
-def _forward_flops(x: Tensor, w1: Tensor, w2: Maybe, w3: Tensor, *_: object) -> int:
-    o, h = w3.shape
-    return 2 * token_count(x) * h * (2 * x.shape[-1] + o)
+def _forward_flops(x: Tensor, w1: Tensor, w2: Maybe, w3: Tensor, *rest: Any) -> int:
+    (o, h), tokens = w3.shape, token_count(x)
+    return 2 * tokens * h * (2 * x.shape[-1] + o) + Adapters(*rest[5:]).forward_flops(tokens)
 
 
 def _backward(
     dy: Tensor, saved: Maybe, x: Maybe, w1: Maybe, w2: Maybe, w3: Maybe, b1: Maybe, b2: Maybe,
-    activation: int, packed: bool, wanted: int, in_float: int,
+    activation: int, packed: bool, wanted: int, in_float: int, *rest: Any,
 ) -> list[Tensor]:  # fmt: skip
-    shape, dy = dy.shape[:-1], as_matrix(dy)
+    lora, u = Adapters(*rest[:3]), rest[3]
+    needs, shape, dy = adapters.needs(wanted, lora.settings), dy.shape[:-1], as_matrix(dy)
     x = None if x is None else as_matrix(x)
     planes: tuple[Tensor, ...] = ()
     if saved is not None:
         planes = saved.unbind()
-    elif wanted & ~B3:
-        planes = project(_given(x), _given(w1), w2, b1, b2)
+    elif needs & ~B3:
+        planes = project(_given(x), _given(w1), w2, b1, b2, lora)
 
-    grads = {B3: dy.sum(0)} if wanted & B3 else {}
+    grads, hidden = {B3: dy.sum(0)} if wanted & B3 else {}, None
+    if needs & W3:
+        hidden = gated(planes[0], planes[1], activation) if planes[1:] else planes[0]
     if wanted & W3:
-        grads[W3] = dy.T @ (gated(planes[0], planes[1], activation) if planes[1:] else planes[0])
-    if wanted & BELOW_HIDDEN:
-        parts = gated_grads(dy @ _given(w3), planes[0], planes[1], activation)
-        if packed:
-            parts = [torch.cat(parts, dim=1)]
+        grads[W3] = dy.T @ _given(hidden)
+    dhidden = dy @ _given(w3) if needs & BELOW_HIDDEN else None
+    dhidden = lora.backward(2, dy, hidden, u, dhidden, wanted, grads)
+    if dhidden is not None:
+        halves = gated_grads(dhidden, planes[0], planes[1], activation)
+        parts, dx = [torch.cat(halves, dim=1)] if packed else halves, None
         for part, weight, w_bit, b_bit in zip(parts, (w1, w2), (W1, W2), (B1, B2), strict=False):
             if wanted & X:
-                dx = part @ _given(weight)
-                grads[X] = grads[X] + dx if X in grads else dx
+                dx = part @ _given(weight) if dx is None else dx + part @ _given(weight)
             if wanted & w_bit:
                 grads[w_bit] = part.T @ _given(x)
             if wanted & b_bit:
                 grads[b_bit] = part.sum(0)
-    if wanted & X:
-        grads[X] = own(grads[X], (*shape, grads[X].shape[1]))
+        for projection, half in enumerate(halves):
+            dx = lora.backward(projection, half, x, u, dx, wanted, grads)
+        if dx is not None:
+            grads[X] = own(dx, (*shape, dx.shape[1]))
     return [grads[bit].float() if in_float & bit else grads[bit] for bit in sorted(grads)]
 
 
@@ -132,7 +147,7 @@ def _widths(saved: Maybe, x: Maybe, w1: Maybe, w3: Maybe) -> tuple[int, int]:
 
 def _fake_backward(
     dy: Tensor, saved: Maybe, x: Maybe, w1: Maybe, w2: Maybe, w3: Maybe, b1: Maybe, b2: Maybe,
-    activation: int, packed: bool, wanted: int, in_float: int,
+    activation: int, packed: bool, wanted: int, in_float: int, *rest: Any,
 ) -> list[Tensor]:  # fmt: skip
     (d, h), o = _widths(saved, x, w1, w3), dy.shape[-1]
     h1 = 2 * h if packed else h
@@ -141,28 +156,32 @@ def _fake_backward(
         dy.new_empty(shape, dtype=torch.float32 if in_float & bit else dy.dtype)
         for bit, shape in zip(BITS, shapes, strict=True)
         if wanted & bit
-    ]
+    ] + Adapters(*rest[:3]).new_gradients(wanted)
 
 
 def _backward_flops(
     dy: Tensor, saved: Maybe, x: Maybe, w1: Maybe, w2: Maybe, w3: Maybe, b1: Maybe, b2: Maybe,
-    activation: int, packed: bool, wanted: int, in_float: int,
+    activation: int, packed: bool, wanted: int, in_float: int, *rest: Any,
 ) -> int:  # fmt: skip
     (d, h), o = _widths(saved, x, w1, w3), dy.shape[-1]
+    lora, tokens = Adapters(*rest[:3]), token_count(dy)
+    needs = adapters.needs(wanted, lora.settings)
+    feeding_dx = [0, 1, 2] if wanted & X else [2] if needs & BELOW_HIDDEN else []
     widths = [
-        (saved is None and wanted & ~B3, 2 * d),
-        (wanted & BELOW_HIDDEN, o),
+        (saved is None and needs & ~B3, 2 * d),
+        (needs & BELOW_HIDDEN, o),
         (wanted & X, 2 * d),
         (wanted & W1, 2 * d if packed else d),
         (wanted & W2, d),
         (wanted & W3, o),
     ]
-    return 2 * token_count(dy) * h * sum(width for runs, width in widths if runs)
+    base = 2 * tokens * h * sum(width for runs, width in widths if runs)
+    return base + lora.backward_flops(tokens, wanted, feeding_dx)
 
 
 forward = define(
     "gated_mlp_forward(Tensor x, Tensor w1, Tensor? w2, Tensor w3, Tensor? b1, Tensor? b2, "
-    "Tensor? b3, int activation, int planes) -> Tensor[]",
+    f"Tensor? b3, int activation, int planes, {adapters.SCHEMA}) -> Tensor[]",
     reference=_forward,
     fake=_fake_forward,
     flops=_forward_flops,
@@ -172,8 +191,8 @@ forward = define(
 backward, backward_overwriting = (
     define(
         f"{name}(Tensor dy, {saved}? saved, Tensor? x, Tensor? w1, Tensor? w2, Tensor? w3, "
-        "Tensor? b1, Tensor? b2, int activation, bool packed, int wanted, int in_float) "
-        "-> Tensor[]",
+        "Tensor? b1, Tensor? b2, int activation, bool packed, int wanted, int in_float, "
+        f"{adapters.SCHEMA}, Tensor? u) -> Tensor[]",
         reference=_backward,
         fake=_fake_backward,
         flops=_backward_flops,

@@ -17,14 +17,17 @@ def differentiable(
     `function` runs when a gradient is needed, and `inference`, which costs less, when none is.
     `plain` is ordinary PyTorch, for torch.func and forward-mode differentiation. The whole is
     also the op of this schema, so that it stays one differentiable node in a traced graph.
+
+    If the last argument is a list of tensors, `function` takes them one by one.
     """
     name = schema[: schema.index("(")]
+    ends_in_list = schema.rpartition(", ")[2].startswith("Tensor[]")
 
     def run(*args: Any) -> Any:
         if _is_transformed():
             return plain(*args)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-            return function.apply(*args)
+            return function.apply(*args[:-1], *args[-1]) if ends_in_list else function.apply(*args)
         return inference(*args)
 
     LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -41,13 +44,11 @@ def is_differentiated(*args: Any) -> bool:
     return (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)) or _is_transformed()
 
 
-def is_recorded(tensor: torch.Tensor) -> bool:
-    """Whether eager autograd, and nothing else, follows the tensor."""
-    return (
-        tensor.requires_grad
-        and torch.is_grad_enabled()
-        and not (torch.compiler.is_compiling() or _is_transformed())
-    )
+def is_recorded(*args: Any) -> bool:
+    """Whether eager autograd, and nothing else, follows a call with these arguments."""
+    if torch.compiler.is_compiling() or _is_transformed():
+        return False
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
 
 
 def _is_transformed() -> bool:

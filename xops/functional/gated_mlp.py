@@ -1,43 +1,53 @@
 """The gated MLP."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xops._ops import adapters
 from xops._ops import gated_mlp as ops
 from xops._ops.activation import SILU, activate, gelu_activation
 from xops._ops.gated_mlp import B3, BELOW_HIDDEN, W1, W2, W3, X
 from xops._ops.tensors import Maybe
-from xops.functional import distributed
+from xops.functional import distributed, quantized
 from xops.functional.autocast import autocast_inputs
 from xops.functional.entry import differentiable, refuse_double_backward
-from xops.functional.saving import gradient_bits, is_last_use, owns_saved, spread
+from xops.functional.saving import factor_bits, gradient_bits, is_last_use, owns_saved, spread
+
+
+def _planes(needs: int, recompute: bool) -> int:
+    return 0 if recompute else 2 if needs & BELOW_HIDDEN else 1 if needs & W3 else 0
+
+
+def _kept(needs: int, recompute: bool, results: list[Tensor], inputs: Sequence[Any]) -> Any:
+    """The backward's tensors after dy, with None for what these gradients do not need."""
+    x, w1, w2, w3, b1, b2, _ = inputs
+    if recompute and needs != B3:
+        return None, x, w1, w2, w3, b1, b2
+    return (
+        results[1] if needs & ~B3 else None,
+        x if needs & (W1 | W2) else None,
+        w1 if needs & X else None,
+        w2 if needs & X else None,
+        w3 if needs & BELOW_HIDDEN else None,
+        None,
+        None,
+    )
 
 
 class _GatedMLP(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        *inputs, activation, recompute = args
-        wanted, in_float = gradient_bits(inputs, ctx.needs_input_grad)
-        planes = 0 if recompute else 2 if wanted & BELOW_HIDDEN else 1 if wanted & W3 else 0
-
-        x, w1, w2, w3, b1, b2, b3 = autocast_inputs(inputs)
-        results: list[Tensor] = ops.forward(x, w1, w2, w3, b1, b2, b3, activation, planes)
-        if recompute and wanted != B3:
-            ctx.save_for_backward(None, x, w1, w2, w3, b1, b2)
-        else:
-            ctx.save_for_backward(
-                results[1] if planes else None,
-                x if wanted & (W1 | W2) else None,
-                w1 if wanted & X else None,
-                w2 if wanted & X else None,
-                w3 if wanted & BELOW_HIDDEN else None,
-                None,
-                None,
-            )
-        ctx.settings = (activation, w2 is None, wanted, in_float)
+        *given, activation, recompute = args
+        wanted, in_float = gradient_bits(given, ctx.needs_input_grad)
+        inputs = autocast_inputs(given)
+        planes = _planes(wanted, recompute)
+        results: list[Tensor] = ops.forward(*inputs, activation, planes, *adapters.NONE)
+        ctx.save_for_backward(*_kept(wanted, recompute, results, inputs))
+        ctx.settings = (activation, inputs[2] is None, wanted, in_float, *adapters.NONE, None)
         ctx.owns_saved = owns_saved(results[0])
         return results[0]
 
@@ -48,22 +58,56 @@ class _GatedMLP(torch.autograd.Function):
         return spread(op(dy, *ctx.saved_tensors, *ctx.settings), ctx.needs_input_grad)
 
 
+class _AdaptedMLP(torch.autograd.Function):
+    """Adapters and quantised weights, whose handling would slow the plain MLP's small calls."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        activation, recompute, settings, seed, *factors = args[7:]
+        wanted, in_float = gradient_bits(args[:7], ctx.needs_input_grad)
+        wanted |= factor_bits(ctx.needs_input_grad[11:])
+        needs, inputs = adapters.needs(wanted, settings), autocast_inputs(args[:7])
+        dense, planes = quantized.dense(inputs, inputs[0].dtype), _planes(needs, recompute)
+        results: list[Tensor] = ops.forward(*dense, activation, planes, settings, seed, factors)
+        kept, u = _kept(needs, recompute, results, inputs), results[-1] if factors else None
+        quantized.save_for_backward(ctx, *kept, seed, u, *factors)
+        ctx.settings = (activation, inputs[2] is None, wanted, in_float), settings
+        ctx.owns_saved = owns_saved(results[0])
+        return results[0]
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
+        refuse_double_backward()
+        op = ops.backward_overwriting if is_last_use(ctx) else ops.backward
+        saved, (own, settings) = quantized.saved_tensors(ctx, dy.dtype), ctx.settings
+        seed, u, *factors = saved[7:]
+        return spread(op(dy, *saved[:7], *own, settings, seed, factors, u), ctx.needs_input_grad)
+
+
 def _inference(*args: Any) -> Any:
-    return ops.forward(*autocast_inputs(args[:7]), args[7], 0)[0]
+    return ops.forward(*autocast_inputs(args[:7]), args[7], 0, *args[9:] or adapters.NONE)[0]
 
 
 def _plain(
     x: Tensor, w1: Tensor, w2: Maybe, w3: Tensor, b1: Maybe, b2: Maybe, b3: Maybe,
-    activation: int, recompute: bool,
+    activation: int, recompute: bool, *rest: Any,
 ) -> Tensor:  # fmt: skip
-    gate, up = ops.project(x, w1, w2, b1, b2)
-    return F.linear(activate(gate, activation) * up, w3, b3)
+    lora = adapters.Adapters(*rest or adapters.NONE)
+    gate, up = ops.project(x, w1, w2, b1, b2, lora)
+    hidden = activate(gate, activation) * up
+    return lora.add(2, hidden, F.linear(hidden, w3, b3))
 
 
+_ARGUMENTS = (
+    "Tensor x, Tensor w1, Tensor? w2, Tensor w3, Tensor? b1, Tensor? b2, Tensor? b3, "
+    "int activation, bool recompute"
+)
 gated_mlp = differentiable(
-    "gated_mlp(Tensor x, Tensor w1, Tensor? w2, Tensor w3, Tensor? b1, Tensor? b2, Tensor? b3, "
-    "int activation, bool recompute) -> Tensor",
-    function=_GatedMLP,
+    f"gated_mlp({_ARGUMENTS}) -> Tensor", function=_GatedMLP, inference=_inference, plain=_plain
+)
+adapted_mlp = differentiable(
+    f"adapted_mlp({_ARGUMENTS}, {adapters.SCHEMA}) -> Tensor",
+    function=_AdaptedMLP,
     inference=_inference,
     plain=_plain,
 )

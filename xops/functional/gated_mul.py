@@ -40,7 +40,7 @@ _fused = differentiable(
 )
 
 
-def _gated_mul(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
+def gated_mul(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
     hidden: Tensor = _fused(*promote_under_autocast(gate, up), activation)
     return hidden
 
@@ -50,9 +50,9 @@ def silu_mul(gate: Tensor, up: Tensor | None = None) -> Tensor:
 
     With `up` None, gate is [..., 2H] with the gate half first, and the result is [..., H].
     """
-    return _gated_mul(gate, up, SILU)
+    return gated_mul(gate, up, SILU)
 
 
 def gelu_mul(gate: Tensor, up: Tensor | None = None, *, approximate: str = "none") -> Tensor:
     """`silu_mul` with F.gelu(gate, approximate=approximate) as the activation."""
-    return _gated_mul(gate, up, gelu_activation(approximate))
+    return gated_mul(gate, up, gelu_activation(approximate))

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xops._ops.adapters import FIRST_BIT
+
 
 def gradient_bits(inputs: Sequence[Any], needs: Sequence[bool]) -> tuple[int, int]:
     """A bit for each input that needs a gradient, and the bits of those that are in fp32."""
@@ -16,6 +18,10 @@ def gradient_bits(inputs: Sequence[Any], needs: Sequence[bool]) -> tuple[int, in
             if tensor.dtype is torch.float32:
                 in_float |= 1 << index
     return wanted, in_float
+
+
+def factor_bits(needs: Sequence[bool]) -> int:
+    return sum([needed << bit for bit, needed in enumerate(needs, start=FIRST_BIT)])
 
 
 def spread(grads: Iterable[Tensor], needs: Sequence[bool]) -> tuple[Tensor | None, ...]:

@@ -5,23 +5,32 @@ Attention itself goes to the implementation that the model's configuration names
 
 import inspect
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from torch import Tensor
 
-from xops.functional.qkv import qkv
+from xops.functional.adapted import project
 from xops.functional.rope import rope
-from xops.nn.bypass import linear_obstacle
 from xops.patching.config import PatchConfig
-from xops.patching.fusion import SWITCHED_OFF, Fusion, Module, first_obstacle, original
+from xops.patching.fusion import SWITCHED_OFF, Fusion, Module, original
+from xops.patching.layers import Group, outcome, read_group
 from xops.patching.sdpa import grouped_attention
 
-_PROJECTIONS = ("q_proj", "k_proj", "v_proj")
+_OUTPUT = ("o_proj",)
+
+
+def _project(module: Module, names: Sequence[str], found: Group | str, x: Tensor) -> Any:
+    if isinstance(found, str) or not found.takes(x) or (found.plain and len(names) == 1):
+        return [module._modules[name](x) for name in names]
+    return found.run(project, x)
 
 
 @dataclass(frozen=True)
 class Attention(Fusion):
+    switches = ("qkv", "rope", "lora_output")
+
     packed: bool = False  # qkv_proj is one layer already
     # Whether q_norm and k_norm come before or after heads and positions change places.
     head_norms: Literal["before", "after"] | None = None
@@ -42,28 +51,38 @@ class Attention(Fusion):
             home=forward.__globals__["__name__"],
         )
 
-    def _qkv_obstacle(self, module: Module) -> str | None:
-        if not self.config.qkv:
-            return SWITCHED_OFF
-        return first_obstacle(module, _PROJECTIONS, linear_obstacle)
+    @property
+    def _inputs(self) -> tuple[str, ...]:
+        return ("qkv_proj",) if self.packed else ("q_proj", "k_proj", "v_proj")
+
+    def _read_inputs(self, module: Module) -> Group | str:
+        config = self.config
+        return read_group(module, self._inputs, config.lora_qkv) if config.qkv else SWITCHED_OFF
+
+    def _read_output(self, module: Module) -> Group | str:
+        return read_group(module, _OUTPUT, self.config.lora_output)
 
     def obstacles(self, module: Module) -> dict[str, str | None]:
-        rotation = {"rope": None if self.config.rope else SWITCHED_OFF}
-        return rotation if self.packed else {"qkv": self._qkv_obstacle(module), **rotation}
+        found = {
+            **outcome(module, "qkv", self._inputs, self._read_inputs(module)),
+            "rope": None if self.config.rope else SWITCHED_OFF,
+            **outcome(module, "output", _OUTPUT, self._read_output(module)),
+        }
+        # One layer without adapters is no fusion.
+        lone = ("qkv", "output") if self.packed else ("output",)
+        return {name: obstacle for name, obstacle in found.items() if name not in lone}
 
-    def _project(self, module: Module, x: Tensor) -> Any:
-        if self.packed:
-            heads = module.config.num_attention_heads, *[module.num_key_value_heads] * 2
-            return module.qkv_proj(x).split([count * module.head_dim for count in heads], dim=-1)
-        q, k, v = [module._modules[name] for name in _PROJECTIONS]
-        if self._qkv_obstacle(module):
-            return q(x), k(x), v(x)
-        return qkv(x, q.weight, k.weight, v.weight, q.bias, k.bias, v.bias)
+    def _qkv(self, module: Module, x: Tensor) -> Any:
+        results = _project(module, self._inputs, self._read_inputs(module), x)
+        if not self.packed:
+            return results
+        heads = module.config.num_attention_heads, *[module.num_key_value_heads] * 2
+        return results[0].split([count * module.head_dim for count in heads], dim=-1)
 
     def _heads(self, module: Module, x: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
         """q, k and v as [B, heads, S, head], with the positions rotated in."""
         shape = (*x.shape[:-1], -1, module.head_dim)
-        q, k, v = [projected.view(shape) for projected in self._project(module, x)]
+        q, k, v = [projected.view(shape) for projected in self._qkv(module, x)]
         if self.head_norms == "before":
             q, k = module.q_norm(q), module.k_norm(k)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
@@ -96,4 +115,5 @@ class Attention(Fusion):
         attended, weights = grouped_attention(attend, q, k, v, mask, options), None
         if attended is None:
             attended, weights = attend(module, q, k, v, mask, **options)
-        return module.o_proj(attended.reshape(*x.shape[:-1], -1).contiguous()), weights
+        attended = attended.reshape(*x.shape[:-1], -1).contiguous()
+        return _project(module, _OUTPUT, self._read_output(module), attended)[0], weights

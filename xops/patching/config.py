@@ -17,6 +17,9 @@ class PatchConfig:
     qkv: bool = _switch(True, "Run the Q, K and V projections as one launch.")
     rope: bool = _switch(True, "Fuse the rotary position embedding.")
     loss: bool = _switch(True, "Fuse the output projection with the loss.")
+    lora_mlp: bool = _switch(True, "Fuse the MLPs that have adapters or 4-bit weights too.")
+    lora_qkv: bool = _switch(True, "Fuse Q, K and V where they have adapters or 4-bit weights too.")
+    lora_output: bool = _switch(True, "Fuse attention's output projection with its adapters.")
     recompute_mlp: bool = _switch(False, "Keep no MLP activations, and compute them again.")
 
     def __post_init__(self) -> None:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from types import MethodType
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -27,6 +27,7 @@ class Fusion(ABC):
     """
 
     config: PatchConfig = field(default=PatchConfig(), kw_only=True)
+    switches: ClassVar[tuple[str, ...]]  # any of which gives it work
 
     def bound(self, module: Module, config: PatchConfig) -> "Fusion":
         return replace(self, config=config)

@@ -21,6 +21,8 @@ _PASSED_ON = ("past_key_values", "cache", "hidden_states", "attentions")
 class Head(Fusion):
     """The fields name settings of the model's configuration."""
 
+    switches = ("loss",)
+
     divisor: str | None = None
     softcap: str | None = None
 

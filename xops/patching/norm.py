@@ -21,6 +21,8 @@ from xops.patching.fusion import (
 
 @dataclass(frozen=True)
 class Norm(Fusion):
+    switches = ("norm",)
+
     eps: str  # the attribute's name
     offset: float = 0.0
     promotes: bool = True  # the result takes the weight's dtype if that is wider
@@ -73,6 +75,8 @@ class DecoderLayer(Fusion):
     The first add joins the norm after it. The second stays: its norm is in the next layer, which
     hooks, checkpointing and sharding treat as a unit. Both adds of the backward join the norms.
     """
+
+    switches = ("norm",)
 
     before_mlp: str = "post_attention_layernorm"
     after_attention: str | None = None

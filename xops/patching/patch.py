@@ -8,7 +8,7 @@ from torch import nn
 from xops.patching.config import PatchConfig
 from xops.patching.families import BY_NAME
 from xops.patching.fingerprint import recognise
-from xops.patching.fusion import SWITCHED_OFF, Fusion, can_install, install, installed
+from xops.patching.fusion import Fusion, can_install, install, installed
 from xops.patching.report import Entry, Report
 
 # What a class of such a name probably is, for the report alone.
@@ -68,7 +68,9 @@ def _fuse(module: nn.Module, fusion: Fusion | None) -> dict[str, str | None]:
     if not can_install(module):
         return dict.fromkeys(obstacles, "has a forward of its own")
     # Any other obstacle may go away, as a hook does, so the fusion looks again in each call.
-    install(module, None if set(obstacles.values()) == {SWITCHED_OFF} else fusion)
+    install(
+        module, fusion if any(getattr(fusion.config, name) for name in fusion.switches) else None
+    )
     return obstacles
 
 

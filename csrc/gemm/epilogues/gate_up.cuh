@@ -24,12 +24,13 @@ class Epilogue<GateUpArgs, T, Act, Config> {
   static constexpr bool kLive = false;
 
   struct Params {
-    Operands<Config, 1, 2> operands;
+    Operands<Config, 2, 2> operands;
     Plane gate, up, hidden;
     Matrix b1, b2;
 
-    void set(const GateUpArgs& args, const Grid& grid) {
-      operands.set(0, args.x, {args.w1, args.w2}, grid);
+    void set(const GateUpArgs& args, Setup& setup) {
+      operands.add(args.u, {args.lift1, args.lift2}, setup);
+      operands.add(args.x, {args.w1, args.w2}, setup);
       gate = Plane::of_padded(args.gate);
       up = Plane::of_padded(args.up);
       hidden = Plane::of_padded(args.hidden);

@@ -53,14 +53,15 @@ class Epilogue<GateUpGradArgs, T, Act, Config> {
   static constexpr bool kLive = false;
 
   struct Params {
-    Operands<Config, 1, 1> operands;
+    Operands<Config, 2, 1> operands;
     Plane gate, up, dgate, dup, hidden;
     Matrix column_sums[2];
     bool sums_columns;
 
-    void set(const GateUpGradArgs& args, const Grid& grid) {
+    void set(const GateUpGradArgs& args, Setup& setup) {
       sums_columns = args.column_sums[0] || args.column_sums[1];
-      operands.set(0, args.dy, {args.w3.t()}, grid);
+      operands.add(args.low_rank, setup);
+      operands.add(args.dy, {args.w3.t()}, setup);
       gate = Plane::of_padded(args.gate);
       up = Plane::of_padded(args.up);
       dgate = Plane::of_padded(args.dgate);
@@ -188,10 +189,6 @@ class Epilogue<GateUpGradArgs, T, Act, Config> {
         *sums.at<float>(row, col) = sum;
     }
     sync_warpgroup();
-  }
-
-  static __device__ __forceinline__ void sync_warpgroup() {
-    cutlass::arch::NamedBarrier::sync(128, threadIdx.x / 128);
   }
 
   char* const staging_;

@@ -18,10 +18,11 @@ class Epilogue<Args, T, void, Config> {
 
  public:
   static constexpr bool kLive = Args::kKind == Kind::kLive;
-  static constexpr int kProblems = kLive ? 1 : kMaxProblems;
-  static constexpr int kTerms = kLive ? 1 : kMaxTerms;
+  static constexpr bool kAlone = kLive || Config::kMasking == Masking::kTerm;
+  static constexpr int kProblems = kAlone ? 1 : kMaxProblems;
+  static constexpr int kTerms = kLive ? 1 : kMaxTerms + 1;
   static constexpr int kStagingBytes = Out::kBytes;
-  static constexpr bool kCanSumA = !kLive;
+  static constexpr bool kCanSumA = !kAlone;
   static constexpr bool kDefers = Config::kTile.defers();
 
   struct Params {
@@ -33,11 +34,11 @@ class Epilogue<Args, T, void, Config> {
     bool float_out, accumulate;
     bool in_chunks;  // the rows are whole, aligned 16-byte chunks
 
-    void set(const Args& args, const Grid& grid) {
+    void set(const Args& args, Setup& setup) {
       if constexpr (kLive) extent = {args.extent.live, args.extent.is_k, args.accumulate};
-      for (int t = 0; t < kTerms && args.terms[t].a; ++t) {
-        operands.set(t, args.terms[t].a, {args.terms[t].b}, grid);
-      }
+      if constexpr (Config::kMasking == Masking::kOperand) operands.masks = args.a_mask;
+      operands.add(args.low_rank, setup);
+      for (const Term& term : args.terms) operands.add(term.a, {term.b}, setup);
       out = Plane::of(args.out);
       out.rows = args.terms[0].a.rows;
       in_chunks = args.out.rows_aligned(16) && out.cols * size_of(args.out.dtype) % 16 == 0;
@@ -101,11 +102,11 @@ class Epilogue<Args, T, void, Config> {
     if (left_ == 0) return false;
     const Out slot(staging_);
     const typename Out::Lines lines = slot.lines();
+    slot.put<T>(kept_for_, kept_at_, lines, kLive && kept_adds_);
     slot.write(kept_[0]);
 #pragma unroll
     for (int i = 0; i < 16 * (kFragments - 2); ++i)
       kept_[i / 16][i % 16] = kept_[i / 16 + 1][i % 16];
-    slot.put<T>(kept_for_, kept_at_, lines, kLive && kept_adds_);
     const bool next_block = --left_ % kInBlock == 0 && Config::kBlocksM > 1;
     kept_at_ = next_block ? kept_at_.moved(1, 64 - 64 * kInBlock) : kept_at_.moved(0, 64);
     return true;

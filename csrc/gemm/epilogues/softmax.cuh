@@ -36,8 +36,8 @@ class Epilogue<SoftmaxArgs, T, void, Config> {
     PartialSoftmax* partials;
     int vocabulary;
 
-    void set(const SoftmaxArgs& args, const Grid& grid) {
-      operands.set(0, args.x, {args.weight}, grid);
+    void set(const SoftmaxArgs& args, Setup& setup) {
+      operands.add(args.x, {args.weight}, setup);
       extent = {args.live};
       exponentials = Plane::of_padded(args.exponentials);
       bias = args.bias;

@@ -4,9 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.inputs import LAYOUTS, QKV_NAMES, qkv_inputs
-from tests.references import eager_qkv
+from tests.references import eager_qkv, qkv
 from tests.support import kernel_names, step
-from xops.functional.qkv import qkv
 from xops.testing import assert_matches
 
 

@@ -1,0 +1,135 @@
+"""Adapters on bitsandbytes' 4-bit weights."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+
+import xops
+from tests.inputs import tensor
+from tests.patching.adapted import EVERYTHING, adapted, fused_calls, peft
+from tests.patching.models import (
+    assert_same,
+    assert_trains_alike,
+    batch,
+    causal_lm,
+    patched,
+    train_step,
+    transformers,
+)
+from tests.support import assert_same_bits, step
+from xops.testing import assert_accurate
+
+bnb = pytest.importorskip("bitsandbytes", reason="needs bitsandbytes")
+
+
+@pytest.fixture
+def quantized(device, tmp_path):
+    def load(family="qwen2", dtype=torch.float32, compute=None, **options):
+        causal_lm(family, intermediate_size=256).save_pretrained(tmp_path)
+        config = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_compute_dtype=compute or dtype, **options
+        )
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            tmp_path, dtype=dtype, quantization_config=config, device_map=device
+        ).train()
+
+    return load
+
+
+def dequantized(model):
+    """The same model with ordinary weights, in float64."""
+    model = copy.deepcopy(model)
+    for module in list(model.modules()):
+        if isinstance(base := getattr(module, "base_layer", None), bnb.nn.Linear4bit):
+            module.base_layer = torch.nn.Linear(1, 1).requires_grad_(False)
+            module.base_layer.weight.data = bnb.functional.dequantize_4bit(
+                base.weight.data, base.weight.quant_state
+            )
+            module.base_layer.bias = base.bias
+    return torch.nn.Module.double(model)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "phi3"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}],
+    ids=["fp4", "nested nf4"],
+)
+def test_values(quantized, family, options):
+    model = adapted(quantized(family, **options))
+    twin = patched(model)
+    assert fused_calls(twin) == EVERYTHING
+    assert_trains_alike(model, twin)
+
+
+def test_only_some_projections_adapted(quantized):
+    model = adapted(quantized(), target_modules=["q_proj", "v_proj"])
+    twin = patched(model)
+    assert fused_calls(twin) == EVERYTHING
+    assert_trains_alike(model, twin)
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("upcast", [False, True], ids=["as loaded", "prepared for k-bit training"])
+def test_half_precision(device, quantized, upcast, autocast):
+    model = quantized(dtype=torch.bfloat16)
+    if upcast:
+        model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
+    model, batches = adapted(model), [batch(device) for _ in range(12)]
+    with torch.autocast(device, autocast, enabled=autocast is not None):
+        assert fused_calls(patched(model)) == ((0, 0) if upcast and not autocast else EVERYTHING)
+    models = (patched(model), autocast), (model, autocast), (dequantized(model), None)
+    runs = [[train_step(m, inputs, dtype) for inputs in batches] for m, dtype in models]
+    for name in runs[0][0]:
+        assert_accurate(name, *(torch.stack([results[name] for results in run]) for run in runs))
+
+
+def test_a_dequantised_weight_lives_for_one_layers_pass(device, quantized, monkeypatch):
+    made, most, dequantize = [], [], bnb.functional.dequantize_4bit
+
+    def watched(*args):
+        weight = dequantize(*args)
+        made.append(weakref.ref(weight))
+        most.append(sum(reference() is not None for reference in made))
+        return weight
+
+    model = patched(adapted(quantized()))
+    monkeypatch.setattr(bnb.functional, "dequantize_4bit", watched)
+    gc.disable()
+    try:
+        model(**batch(device)).loss.backward()
+    finally:
+        gc.enable()
+    # The first layer's Q, K and V pass no gradient on.
+    assert (len(made), max(most)) == (2 * 14 - 3, 3)
+
+
+def test_inference_is_left_to_bitsandbytes(device, quantized):
+    model, inputs = adapted(quantized()).eval(), batch(device)
+    twin = patched(model)
+    with torch.no_grad():
+        assert fused_calls(twin) == (0, 0)
+        assert_same(twin(**inputs).loss, model(**inputs).loss)
+
+
+@pytest.mark.parametrize("storage", [torch.uint8, torch.float32], ids=str)
+def test_the_function_takes_a_4bit_weight(device, storage):
+    values = tensor((96, 128), "cpu", grad=False)
+    weight = bnb.nn.Params4bit(values, False, quant_type="nf4", quant_storage=storage).to(device)
+    dense = bnb.functional.dequantize_4bit(weight.data, weight.quant_state)
+    shapes = {"x": (50, 128), "a": (8, 128), "b": (96, 8)}
+    inputs = {name: tensor(shape, device, torch.float32) for name, shape in shapes.items()}
+
+    def using(weight):
+        @torch.autocast(device, torch.bfloat16)
+        def function(x, a, b):
+            return xops.lora_linear(x, weight, xops.LoRA(a, b))
+
+        with torch.no_grad():
+            y = function(*inputs.values())
+        return y, step(function, inputs)
+
+    assert_same_bits(using(weight), using(dense))

@@ -1,0 +1,115 @@
+"""From layers with low-rank adapters to the ops that run them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from xops._ops.adapters import MOST_IN_PROJECTION
+from xops._ops.dropout import LEVELS
+from xops._ops.tensors import Maybe
+from xops.functional.autocast import autocast_dtype
+from xops.functional.entry import is_recorded
+from xops.functional.gated_mlp import adapted_mlp
+from xops.functional.gated_mul import gated_mul
+from xops.functional.projections import projections
+from xops.functional.quantized import Quantized, dense, is_4bit
+
+
+class LoRA(NamedTuple):
+    """Adds scale * linear(linear(dropout(x), a), b) to a projection's result."""
+
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [outputs, rank]
+    scale: float = 1.0
+    dropout: float = 0.0  # a probability; pass 0 for evaluation
+
+
+class Layer(NamedTuple):
+    weight: Any
+    bias: Maybe
+    adapters: Sequence[LoRA]
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """On the device and from its generator, so that checkpointing and CUDA graphs see to it."""
+    return torch.randint((1 << 63) - 1, (), device=device)
+
+
+def _seed(x: Tensor, layers: Sequence[Layer]) -> Maybe:
+    drops = any([adapter.dropout for layer in layers for adapter in layer.adapters])  # noqa: C419
+    return draw_seed(x.device) if drops else None
+
+
+def _encode(layers: Sequence[Layer], seed: Maybe, streams: Iterator[int]) -> tuple[Any, ...]:
+    """The adapters as the ops take them."""
+    settings: list[float] = []
+    for projection, layer in enumerate(layers):
+        for _, _, scale, dropout in layer.adapters:
+            threshold = min(round(dropout * LEVELS), LEVELS - 1)
+            gain = scale / (1 - dropout) if dropout < 1 else 0.0
+            settings += projection, next(streams), threshold, gain
+    return settings, seed, _factors(layers)
+
+
+def _factors(layers: Sequence[Layer]) -> list[Tensor]:
+    return [factor for layer in layers for adapter in layer.adapters for factor in adapter[:2]]
+
+
+def _weights(x: Tensor, layers: Sequence[Layer]) -> list[Any]:
+    """Only our own autograd functions can let go of a dequantised weight."""
+    weights = [Quantized(w) if is_4bit(w) else w for w, _, _ in layers]
+    if Quantized not in map(type, weights) or is_recorded(x, *_factors(layers)):
+        return weights
+    return dense(weights, autocast_dtype(x) or x.dtype)
+
+
+def _trains_wider(x: Tensor, layers: Sequence[Layer]) -> bool:
+    """Whether plain PyTorch would find the adapters' gradients in a dtype that x's cannot hold."""
+    if x.dtype.itemsize > 2 or autocast_dtype(x):
+        return False
+    return any(f.dtype != x.dtype and f.requires_grad for f in _factors(layers))
+
+
+def _project(x: Tensor, layers: Sequence[Layer], wide: bool, *masks: Any) -> Sequence[Tensor]:
+    absent = [None] * (3 - len(layers))
+    parameters = *_weights(x, layers), *absent, *[layer.bias for layer in layers], *absent
+    results: Sequence[Tensor] = projections(x, *parameters, wide, *_encode(layers, *masks))
+    return results
+
+
+def project(x: Tensor, layers: Sequence[Layer], alone: bool = False) -> Sequence[Tensor]:
+    """The results of one to three layers on x.
+
+    Wider adapters get gradients of their own precision if the call stands `alone`. In a model, x
+    and dy carry bf16's error already, and only fp16's range is a reason to pay for that.
+    """
+    wide = (alone or x.dtype is torch.float16) and _trains_wider(x, layers)
+    return _project(x, layers, wide, _seed(x, layers), _streams())
+
+
+def _streams() -> Iterator[int]:
+    return iter(range(3 * MOST_IN_PROJECTION))
+
+
+def mlp(x: Tensor, layers: Sequence[Layer], activation: int, recompute: bool) -> Tensor:
+    """The layers are gate, up and down; or gate and up packed, and down."""
+    seed, streams, packed = _seed(x, layers), _streams(), len(layers) == 2
+    if x.dtype is torch.float16 and _trains_wider(x, layers):
+        parts = _project(x, layers[:-1], True, seed, streams)
+        hidden = gated_mul(parts[0], None if packed else parts[1], activation)
+        return _project(hidden, layers[-1:], True, seed, streams)[0]
+
+    weights, biases = _weights(x, layers), [layer.bias for layer in layers]
+    if packed:
+        # Both halves of an adapter have the same A and the same mask.
+        inner, down = layers
+        halves = [[one._replace(b=one.b.chunk(2)[i]) for one in inner.adapters] for i in (0, 1)]
+        layers = [*(inner._replace(adapters=half) for half in halves), down]
+        streams = iter([*range(len(inner.adapters)), *streams])
+        weights.insert(1, None)
+        biases.insert(1, None)
+    lora = _encode(layers, seed, streams)
+    y: Tensor = adapted_mlp(x, *weights, *biases, activation, recompute, *lora)
+    return y

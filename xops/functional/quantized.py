@@ -1,0 +1,38 @@
+"""bitsandbytes' 4-bit weights, which are dequantised for each pass and never kept that way."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_4bit(weight: object) -> bool:
+    """Whether it is a Params4bit that has been quantised, without importing that class."""
+    return type(weight).__name__ == "Params4bit" and vars(weight)["quant_state"] is not None
+
+
+class Quantized:
+    """Not a tensor, so that autocast and autograd pass it by."""
+
+    def __init__(self, weight: Any) -> None:
+        self.packed, self.state = weight.data, weight.quant_state
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(self.packed, self.state).to(dtype)
+
+
+def dense(values: Sequence[Any], dtype: torch.dtype) -> list[Any]:
+    return [value.dense(dtype) if type(value) is Quantized else value for value in values]
+
+
+def save_for_backward(ctx: Any, *values: Any) -> None:
+    ctx.quantized = [value if type(value) is Quantized else None for value in values]
+    ctx.save_for_backward(*[None if type(value) is Quantized else value for value in values])
+
+
+def saved_tensors(ctx: Any, dtype: torch.dtype) -> list[Any]:
+    pairs = zip(ctx.quantized, ctx.saved_tensors, strict=True)
+    return [weight.dense(dtype) if weight else tensor for weight, tensor in pairs]

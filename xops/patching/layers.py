@@ -1,0 +1,130 @@
+"""What calling a linear layer would compute now: a plain one, one of PEFT's, or a 4-bit one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from xops._ops.adapters import MOST_IN_PROJECTION
+from xops.functional.adapted import Layer, LoRA
+from xops.functional.autocast import autocast_dtype
+from xops.functional.quantized import is_4bit
+from xops.nn.bypass import call_obstacle, linear_obstacle
+from xops.patching.fingerprint import recognise_once
+from xops.patching.fusion import SWITCHED_OFF, Module
+
+# The classes whose code is known, and their names in known_code.txt.
+CLASSES = {
+    "peft.tuners.lora.layer.Linear": "LoraLinear",
+    "peft.tuners.lora.bnb.Linear4bit": "LoraLinear4bit",
+    "bitsandbytes.nn.modules.Linear4bit": "Linear4bit",
+}
+*_LORA_LAYERS, _LINEAR_4BIT = CLASSES.values()
+
+
+class Group(NamedTuple):
+    """Layers that one op can stand in for."""
+
+    layers: list[Layer]
+    plain: bool  # with no active adapter and no quantised weight
+    compute_dtype: torch.dtype | None  # that 4-bit layers cast x to
+
+    def takes(self, x: Tensor) -> bool:
+        """PEFT's adapters keep the precision of an x that 4-bit layers round, and ours would not."""
+        dtype = self.compute_dtype
+        return dtype in (None, x.dtype, torch.float32) or autocast_dtype(x) is not None
+
+    def run(self, function: Callable[..., Any], x: Tensor, *settings: Any) -> Any:
+        """function(x, layers, *settings), in the dtypes that the layers themselves would use."""
+        if not is_4bit(self.layers[0].weight):
+            return function(x, self.layers, *settings)
+        dtype = autocast_dtype(x) or self.compute_dtype or x.dtype
+        layers = [
+            Layer(w, b if b is None else b.to(dtype), adapters) for w, b, adapters in self.layers
+        ]
+        result = function(x if autocast_dtype(x) else x.to(dtype), layers, *settings)
+        return result.to(x.dtype) if isinstance(result, Tensor) else [y.to(x.dtype) for y in result]
+
+
+def outcome(
+    module: Module, fusion: str, names: Sequence[str], found: Group | str
+) -> dict[str, Any]:
+    """The report's entry for these children, which says whether they have adapters."""
+    adapted = any(hasattr(module._modules.get(name), "base_layer") for name in names)
+    return {f"lora_{fusion}" if adapted else fusion: found if isinstance(found, str) else None}
+
+
+def read_group(module: Module, names: Sequence[str], with_adapters: bool) -> Group | str:
+    """The children of these names, or why they have to be called."""
+    layers, kinds = [], set()
+    for name in names:
+        base = child = module._modules.get(name)
+        if child is None:
+            return f"{name} is not a module"
+        adapters: Sequence[LoRA] | str = ()
+        if type(child) is not nn.Linear and recognise_once(type(child).forward) in _LORA_LAYERS:
+            base, adapters = child._modules["base_layer"], _active_adapters(child)
+        if isinstance(adapters, str):
+            return f"{name} {adapters}"
+        quantized = (
+            type(base) is not nn.Linear and recognise_once(type(base).forward) == _LINEAR_4BIT
+        )
+        if reason := _quantized_obstacle(base) if quantized else linear_obstacle(base):
+            return f"{name} {reason}" if base is child else f"{name}.base_layer {reason}"
+        if any(lora.a.dtype == torch.float64 != base.weight.dtype for lora in adapters):
+            return f"{name} has adapters in float64"
+        layers.append(Layer(base.weight, base.bias, adapters))
+        kinds.add((quantized, base.compute_dtype if quantized else None))
+    if len(kinds) > 1:
+        return "its layers are not all quantised alike"
+    ((quantized, compute_dtype),) = kinds
+    plain = not quantized and not any([layer.adapters for layer in layers])  # noqa: C419 (quicker)
+    return Group(layers, plain, compute_dtype) if plain or with_adapters else SWITCHED_OFF
+
+
+def _active_adapters(layer: Module) -> list[LoRA] | str:
+    if reason := call_obstacle(layer):
+        return reason
+    if layer.disable_adapters and layer.merged:
+        return "is about to unmerge its adapters"
+    if layer.disable_adapters or layer.merged:
+        return []
+    firsts, seconds, dropouts = (
+        layer._modules[part]._modules for part in ("lora_A", "lora_B", "lora_dropout")
+    )
+    adapters = []
+    for name in layer.active_adapters:
+        if name not in firsts:
+            continue
+        if name in layer.lora_variant:
+            return f"has the variant {type(layer.lora_variant[name]).__name__}"
+        a, b, dropout = firsts[name], seconds[name], dropouts[name]
+        if reason := _factor_obstacle(a) or _factor_obstacle(b) or _dropout_obstacle(dropout):
+            return f"has an adapter with a part that {reason}"
+        probability = dropout.p if dropout.training and type(dropout) is nn.Dropout else 0.0
+        adapters.append(LoRA(a.weight, b.weight, layer.scaling[name], probability))
+    if len(adapters) > MOST_IN_PROJECTION:
+        return f"has more than {MOST_IN_PROJECTION} active adapters"
+    return adapters
+
+
+def _factor_obstacle(layer: Module) -> str | None:
+    return linear_obstacle(layer) or (None if layer.bias is None else "has a bias")
+
+
+def _dropout_obstacle(layer: Module) -> str | None:
+    known = type(layer) is nn.Identity or (type(layer) is nn.Dropout and not layer.inplace)
+    return call_obstacle(layer) if known else f"is a {type(layer).__name__}"
+
+
+def _quantized_obstacle(layer: Module) -> str | None:
+    if torch.compiler.is_compiling():
+        return "is quantised, and is being compiled"
+    # bitsandbytes has kernels for inference that read the packed weight.
+    if not (layer.training or torch.is_grad_enabled()):
+        return "is quantised, and is not being trained"
+    weight = layer.weight
+    if not is_4bit(weight) or getattr(weight.quant_state, "packing_format_for_cpu", False):
+        return "has a weight that bitsandbytes cannot dequantise as it is"
+    return call_obstacle(layer)
