@@ -34,10 +34,10 @@ def flags(settings):
     return [f"--{name}={value}" for name, value in settings.items()]
 
 
-def assert_has_learnt(settings):
+def assert_has_learnt(settings, most=1):
     model = transformers.AutoModelForCausalLM.from_pretrained(settings["output_dir"])
     ids = torch.tensor([[WORDS.index(word) for word in TEXT.split()[:16]]])
-    assert model(ids, labels=ids).loss < 1  # of about 6 before
+    assert model(ids, labels=ids).loss < most  # of about 6 before
 
 
 def test_yaml_and_a_file_from_windows(settings, tmp_path):
@@ -53,8 +53,21 @@ def test_flags_under_torchrun(settings):
     assert_has_learnt(settings)
 
 
-@pytest.mark.parametrize("message", ["as UTF-8 text", "holds a model already"])
+@pytest.mark.parametrize("quantized", [False, True], ids=["LoRA from flags", "QLoRA from YAML"])
+def test_adapters(settings, tmp_path, quantized):
+    settings |= {"lora_rank": 8, "lora_dropout": 0.05, "load_in_4bit": quantized}
+    (tmp_path / "settings.yaml").write_text("\n".join(f"{k}: {v}" for k, v in settings.items()))
+    arguments = [tmp_path / "settings.yaml"] if quantized else flags(settings)
+    report = run_python(SCRIPT, *arguments).stdout
+    assert "lora_mlp" in report
+    assert "0 left alone" in report
+    assert (settings["output_dir"] / "adapter_model.safetensors").exists()
+    assert_has_learnt(settings, most=4)  # with a frozen head
+
+
+@pytest.mark.parametrize("message", ["as UTF-8 text", "holds a model already", "needs --lora_rank"])
 def test_refusals(settings, base, message):
+    settings["load_in_4bit"] = "lora" in message
     settings["text"].write_text(TEXT, encoding="utf-16")
     settings["output_dir"] = base if "model" in message else settings["output_dir"]
     result = run_python(SCRIPT, *flags(settings), status=1)
