@@ -1,6 +1,7 @@
 """Trains one small Llama in fp32, in bf16, and in bf16 with xops.patch, and compares the losses.
 
-All three see the same batches of a text file's bytes, from the same random weights.
+All three see the same batches of a text file's bytes, from the same random weights. With
+--rank, they train adapters instead, on a model that has had a quarter as many steps before.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 import xops
+from benchmarks import lora
 from benchmarks.runner import DEVICE, sizes
 
 
@@ -49,6 +51,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--shape", type=sizes, default=(16, 512), metavar="BATCHxLENGTH")
     parser.add_argument("--chart", type=Path, metavar="FILE")
+    lora.add_flags(parser, None)
     args = parser.parse_args()
     batch, length = args.shape
     data = torch.tensor(list(args.text.read_bytes()))
@@ -57,11 +60,14 @@ def main() -> None:
 
     torch.manual_seed(0)
     windows = data.unfold(0, length, 1)
-    batches = windows[torch.randint(len(windows), (args.steps, batch))].to(DEVICE)
+    batches, earlier = windows[torch.randint(len(windows), (2, args.steps, batch))].to(DEVICE)
     widths = {"vocab_size": 256, "hidden_size": 384, "intermediate_size": 1024}
     counts = {"num_hidden_layers": 4, "num_attention_heads": 6, "num_key_value_heads": 2}
     config = transformers.AutoConfig.for_model("llama", **widths, **counts)
     start = transformers.AutoModelForCausalLM.from_config(config).to(DEVICE)
+    if args.rank:
+        train(start, earlier[: args.steps // 4 + 1], False, "pretraining")
+        start = lora.with_adapters(start, args.rank, args.dropout)
     models = {name: copy.deepcopy(start) for name in ("fp32", "bf16", "patched bf16")}
     xops.patch(models["patched bf16"])
 

@@ -1,4 +1,7 @@
-"""Times randomly initialised models: patched by xops or by Liger, compiled, and as they are."""
+"""Times randomly initialised models: patched by xops or by Liger, compiled, and as they are.
+
+With --rank, the model is frozen and has fp32 adapters under bf16 autocast.
+"""
 
 import argparse
 import contextlib
@@ -11,7 +14,7 @@ import torch
 import transformers
 
 import xops
-from benchmarks import runner
+from benchmarks import lora, runner
 from benchmarks.timing import Job
 
 _SIZES = (
@@ -24,6 +27,7 @@ _SIZES = (
 )
 DECODERS = {  # the family, the usual batch, and _SIZES
     "smollm2-135m": ("llama", 8, (49152, 576, 1536, 30, 9, 3)),
+    "smollm2-1.7b": ("llama", 4, (49152, 2048, 8192, 24, 32, 32)),
     "qwen2.5-0.5b": ("qwen2", 4, (151936, 896, 4864, 24, 14, 2)),
     "llama-3.2-3b": ("llama", 4, (128256, 3072, 8192, 28, 24, 8)),
 }
@@ -75,8 +79,13 @@ def compile_parts(model: Any) -> None:
         model.loss_function = torch.compile(model.loss_function)
 
 
-def jobs(name: str, batch: int, length: int, layers: int | None, contender: str) -> dict[str, Job]:
-    model = build(name, layers)
+def jobs(
+    name: str, batch: int, length: int, args: argparse.Namespace, contender: str
+) -> dict[str, Job]:
+    model = build(name, args.layers)
+    if args.rank:
+        model = lora.with_adapters(model, args.rank, args.dropout)
+    autocast = torch.autocast(runner.DEVICE, torch.bfloat16, enabled=bool(args.rank))
     context: Callable[[], Any] = contextlib.nullcontext
     if contender.startswith("xops"):
         xops.patch(model, xops.PatchConfig(recompute_mlp=contender == "xops-recompute"))
@@ -92,15 +101,17 @@ def jobs(name: str, batch: int, length: int, layers: int | None, contender: str)
 
     def train() -> None:
         with context():
-            if name == DINOV2:
-                model(**inputs).last_hidden_state.sum().backward()
-            else:
-                model(**inputs, use_cache=False).loss.backward()
+            with autocast:
+                if name == DINOV2:
+                    loss = model(**inputs).last_hidden_state.sum()
+                else:
+                    loss = model(**inputs, use_cache=False).loss
+            loss.backward()
         model.zero_grad()
 
     def generate() -> None:
         prompt = inputs["input_ids"][:1, :PROMPT_TOKENS]
-        with context():
+        with context(), autocast:
             model.generate(prompt, max_new_tokens=NEW_TOKENS, eos_token_id=None, do_sample=False)
 
     def in_mode(training: bool, run: Callable[[], None]) -> Job:
@@ -112,20 +123,23 @@ def jobs(name: str, batch: int, length: int, layers: int | None, contender: str)
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.models", description=__doc__)
     add = parser.add_argument
-    add("--model", nargs="+", choices=(*DECODERS, DINOV2), default=(*DECODERS, DINOV2))
+    add("--model", nargs="+", choices=(*DECODERS, DINOV2))
     add("--shape", type=runner.sizes, metavar="BATCH[xLENGTH]", help="default: 4 to 32, x2048")
     add("--layers", type=int, help="in place of the model's own number")
     add("--passes", nargs="+", choices=("both", "generate"), default=["both", "generate"])
+    lora.add_flags(parser, None)
     default = ("xops", "xops-recompute", "eager", "liger", "compile")
     args = runner.parse_arguments(parser, default, ["xops-compile"])
     if args.graph:
         parser.error("--graph is not for whole models")
+    if args.rank and DINOV2 in (args.model or ()):
+        parser.error("--rank is for the language models")
     workloads = []
-    for name in args.model:
+    for name in args.model or (DECODERS if args.rank else (*DECODERS, DINOV2)):
         sizes: list[int] = [*(args.shape or [32 if name == DINOV2 else DECODERS[name][1]]), 2048]
         batch, length = sizes[:2]
         passes = tuple(step for step in args.passes if name != DINOV2 or step == "both")
-        make = functools.partial(jobs, name, batch, length, args.layers)
+        make = functools.partial(jobs, name, batch, length, args)
         workloads.append(runner.Workload(f"{name}, batch {batch}", passes, make))
     runner.run(workloads, args, "Whole models")
 

@@ -4,8 +4,8 @@ import importlib.util
 
 import torch
 
-PEERS = ("eager", "compile", "liger", "quack")
-_PACKAGES = {"liger": "liger_kernel", "quack": "quack"}
+PEERS = ("eager", "compile", "liger", "quack", "axolotl")
+_PACKAGES = {"liger": "liger_kernel", "quack": "quack", "axolotl": "axolotl"}
 
 
 def installed(name: str) -> bool:

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from benchmarks import contenders, rows
+from benchmarks import contenders, lora, rows
 from benchmarks.cases import PASSES, Case, random_cases
 from tests.support import run_python
 
@@ -18,6 +18,13 @@ def test_contenders_compute_the_same_gradients(name):
         return problem.jobs(contender)["backward"](1)()
 
     torch.testing.assert_close(gradients(name), gradients("eager"))
+
+
+@pytest.mark.parametrize("name", ["xops", "xops-patched"])
+def test_lora_contenders_compute_the_same_gradients(name):
+    actual, expected = (lora.jobs((24, 16, 40), 4, 0.0, n)["both"](1)() for n in (name, "eager"))
+    for first, second in zip(actual, expected, strict=True):
+        assert (first - second).norm() < 2**-6 * second.norm()
 
 
 def test_random_shapes_follow_their_seed():
@@ -54,9 +61,10 @@ def test_row_contenders_compute_the_same_gradients(text):
     [
         ("rows", "--shape rms_norm:8x32 --contenders xops eager", "TB/s"),
         ("loss", "--shape 8x16x41 --ignored 0.5 --contenders xops eager gemms", "8x16x41 bf16"),
+        ("lora", "--shape 8x16x40 --dropout 0.1 --contenders xops eager gemms", "r16 p0.1"),
         (
             "models",
-            "--model smollm2-135m --layers 1 --shape 1x4 --passes both --contenders xops",
+            "--model smollm2-135m --layers 1 --shape 1x4 --passes both --contenders xops --rank 2",
             "batch 1",
         ),
     ],
