@@ -99,6 +99,8 @@ def jobs(
         ids = torch.randint(model.config.vocab_size, (batch, length), device=model.device)
         inputs = {"input_ids": ids, "labels": ids}
 
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+
     def train() -> None:
         with context():
             with autocast:
@@ -107,7 +109,8 @@ def jobs(
                 else:
                     loss = model(**inputs, use_cache=False).loss
             loss.backward()
-        model.zero_grad()
+        for parameter in trained:  # as an optimizer does, without a walk through the modules
+            parameter.grad = None
 
     def generate() -> None:
         prompt = inputs["input_ids"][:1, :PROMPT_TOKENS]

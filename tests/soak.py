@@ -211,6 +211,7 @@ def main():
     parser.add_argument("--cases", type=int, default=2000)
     parser.add_argument("--first", type=int, default=0, help="the seed of the first case")
     args = parser.parse_args()
+    os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # or xops pools its small allocations
     arena = Arena(12 << 30)
     failures, live_counts = 0, []
     for seed in range(args.first, args.first + args.cases):

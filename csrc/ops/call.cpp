@@ -2,12 +2,15 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include <cstdlib>
 #include <numeric>
 
 #include "common/check.h"
 
 namespace xops {
 namespace {
+
+constexpr int64_t kPoolBytes = 2 << 20;
 
 int32_t shim_dtype(DType dtype) {
   if (dtype == DType::kFloat32) return aoti_torch_dtype_float32();
@@ -115,8 +118,19 @@ Tensor Call::empty_padded(const Sizes& sizes, DType dtype) const {
 }
 
 Matrix Call::scratch(int64_t rows, int64_t cols, DType dtype) {
-  kept_.push_back(empty({rows, padded(cols)}, dtype));
-  return {kept_.back().data_ptr(), rows, cols, padded(cols), 1, dtype};
+  const int64_t bytes = round_up(rows * padded(cols) * size_of(dtype), 256);
+  void* start = pool_ && bytes <= std::min(pool_left_, kPoolBytes / 4)
+                    ? data<char>(*pool_) + (pool_left_ -= bytes)
+                    : kept_.emplace_back(empty({rows, padded(cols)}, dtype)).data_ptr();
+  return {start, rows, cols, padded(cols), 1, dtype};
+}
+
+void Call::pool_scratch() {
+  // This is how a memory checker gets to see each allocation.
+  static const bool apart = std::getenv("PYTORCH_NO_CUDA_MEMORY_CACHING");
+  if (pool_ || apart) return;
+  pool_ = empty({kPoolBytes / 4}, DType::kFloat32);
+  pool_left_ = kPoolBytes;
 }
 
 void Call::release(const Matrix& scratch) {

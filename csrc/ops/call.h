@@ -69,6 +69,8 @@ class Call {
   Matrix dense_scratch(int64_t rows, int64_t cols, DType dtype) {
     return {scratch(1, rows * cols, dtype).data, rows, cols, cols, 1, dtype};
   }
+  // From here on, small scratch matrices share one allocation, which lives to the end of the call.
+  void pool_scratch();
   void release(const Matrix& scratch);
   size_t scratch_count() const { return kept_.size(); }
   void release_since(size_t count) { kept_.erase(kept_.begin() + count, kept_.end()); }
@@ -94,6 +96,8 @@ class Call {
   DType dtype_;
   bool hopper_;
   Tensors kept_;
+  OptionalTensor pool_;
+  int64_t pool_left_ = 0;
 };
 
 }  // namespace xops

@@ -133,6 +133,7 @@ Tensors backward(Tensor dy, OptionalTensor saved, OptionalTensor x, OptionalTens
     low_rank.inner.prepare_backward(grads.wants(kX) ? parameters.w1 : Matrix{});
     low_rank.outer.prepare_backward(below_hidden ? down : Matrix{});
 
+    Tensors factor_grads;
     steps.in_chunks(t, chunk, [&](int64_t first, int64_t count) {
       const auto hidden_matrix = [&](int index) {
         return recompute ? call.scratch(count, wide_h, dtype)
@@ -159,12 +160,15 @@ Tensors backward(Tensor dy, OptionalTensor saved, OptionalTensor x, OptionalTens
       low_rank.outer.add_other_products(c.forward.hidden, thin);
       low_rank.inner.add_other_products(c.forward.x, thin);
       steps.in_batches(thin);
+      if (first + count == t) {
+        low_rank.inner.collect(factor_grads);
+        low_rank.outer.collect(factor_grads);
+      }
       through_projections(call, steps, c, grads);
     });
-    Tensors results = grads.finish();
-    low_rank.inner.collect(results);
-    low_rank.outer.collect(results);
     steps.flush();
+    Tensors results = grads.finish();
+    results.insert(results.end(), factor_grads.begin(), factor_grads.end());
     return results;
   });
 }

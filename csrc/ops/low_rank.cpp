@@ -20,6 +20,7 @@ LowRankSteps::LowRankSteps(Call& call, Steps& steps, const Adapters& adapters, i
       inputs_(inputs),
       drops_(std::ranges::any_of(adapters_, &Adapter::threshold)) {
   if (adapters_.empty()) return;
+  call.pool_scratch();
   for (const int64_t width : outputs) projections_.push_back({adapters.of(projection++), width});
 }
 
@@ -33,6 +34,12 @@ Matrix LowRankSteps::operand(const Matrix& rows) const {
   return adapters_.empty() ? steps_.operand(rows) : steps_.row_operand(rows);
 }
 
+Matrix LowRankSteps::narrow(int64_t rows, std::span<const Adapter> some, bool row_major,
+                            DType dtype) {
+  return row_major ? call_.dense_scratch(rows, width_of(some), dtype)
+                   : call_.scratch(width_of(some), rows, dtype).t();
+}
+
 Matrix LowRankSteps::stack_a(const Matrix& to, float factor) {
   for (const Adapter& adapter : adapters_)
     steps_.copy(call_.view(adapter.a).t(), columns(to, {&adapter, 1}), factor);
@@ -41,7 +48,7 @@ Matrix LowRankSteps::stack_a(const Matrix& to, float factor) {
 
 void LowRankSteps::prepare_reduce() {
   if (adapters_.empty()) return;
-  a_ = stack_a(call_.scratch(width_of(adapters_), inputs_, call_.dtype()).t(), 1);
+  a_ = stack_a(narrow(inputs_, adapters_, false, call_.dtype()), 1);
 }
 
 void LowRankSteps::prepare_terms(std::span<const Matrix> weights, bool together) {
@@ -50,7 +57,7 @@ void LowRankSteps::prepare_terms(std::span<const Matrix> weights, bool together)
     Projection& p = projections_[i];
     const auto among = together ? adapters_ : p.adapters;
     if (among.empty()) continue;
-    p.b = steps_.scratch_like(weights[i], p.outputs, width_of(among));
+    p.b = narrow(p.outputs, among, steps_.is_row_major(weights[i]), call_.dtype());
     for (const Adapter& adapter : among) {
       const Matrix to = columns(p.b, {&adapter, 1}, among);
       if (p.adapters.empty() || adapter.projection != p.adapters[0].projection)
@@ -63,19 +70,16 @@ void LowRankSteps::prepare_terms(std::span<const Matrix> weights, bool together)
 
 void LowRankSteps::prepare_backward(const Matrix& dx_weight) {
   if (dx_weight && !adapters_.empty()) {
-    dx_a_ = stack_a(steps_.scratch_like(dx_weight.t(), inputs_, width_of(adapters_)),
+    dx_a_ = stack_a(narrow(inputs_, adapters_, steps_.is_row_major(dx_weight.t()), call_.dtype()),
                     drops_ ? 1 / gemm::kMaskedFactor : 1);
   }
-  if (std::ranges::any_of(adapters_, &Adapter::wants_a)) {
-    // The fused GEMM masks only its A. cuBLAS gets eager's product, and so has eager's error.
-    da_sum_ = call_.hopper() ? call_.scratch(inputs_, width_of(adapters_), DType::kFloat32)
-                             : call_.scratch(width_of(adapters_), inputs_, DType::kFloat32).t();
-  }
+  if (std::ranges::any_of(adapters_, &Adapter::wants_a))
+    da_sum_ = narrow(inputs_, adapters_, call_.hopper(), DType::kFloat32);
   for (Projection& p : projections_) {
     if (std::ranges::any_of(p.adapters, &Adapter::wants_b))
-      p.db_sum = call_.scratch(p.outputs, width_of(p.adapters), DType::kFloat32);
+      p.db_sum = narrow(p.outputs, p.adapters, true, DType::kFloat32);
     if (p.adapters.empty() || !(dx_a_ || da_sum_)) continue;
-    p.deep_b = call_.scratch(width_of(p.adapters), p.outputs, call_.dtype()).t();
+    p.deep_b = narrow(p.outputs, p.adapters, false, call_.dtype());
     for (const Adapter& adapter : p.adapters) {
       steps_.copy(call_.view(adapter.b), columns(p.deep_b, {&adapter, 1}, p.adapters),
                   adapter.scale);
@@ -99,12 +103,17 @@ void LowRankSteps::begin_chunk(int64_t first_token, const Matrix& u, bool reduce
 
 void LowRankSteps::add_products(const Matrix& x, bool transposed, const Matrix& factor,
                                 const Matrix& out, std::vector<gemm::LinearArgs>& products) const {
-  // Each mask needs a product of its own.
-  const size_t count = drops_ ? 1 : adapters_.size();
+  // Each mask needs a product of its own. So does dA in fp32: on other sizes than eager's, cuBLAS
+  // may pick a kernel with twice the error.
+  const bool as_eager = transposed && call_.dtype() == DType::kFloat32;
+  const size_t count = drops_ || as_eager ? 1 : adapters_.size();
   for (size_t i = 0; i < adapters_.size(); i += count) {
-    const auto some = adapters_.subspan(i, count);
-    products.push_back({.terms = {{transposed ? x.t() : x, columns(factor, some).t()}},
-                        .out = columns(out, some),
+    const auto own = [&](const Matrix& matrix) {
+      const Matrix padded = columns(matrix, adapters_.subspan(i, count));
+      return as_eager ? padded.slice_cols(0, adapters_[i].rank) : padded;
+    };
+    products.push_back({.terms = {{transposed ? x.t() : x, own(factor).t()}},
+                        .out = own(out),
                         .accumulate = transposed && first_token_ > 0,
                         .a_mask = {drops_ ? masks_.nth(i) : Mask{}, transposed}});
   }
@@ -126,7 +135,7 @@ gemm::LowRank LowRankSteps::term(int index) const {
 
 gemm::LowRank LowRankSteps::backward(std::span<const Matrix> dys) {
   if (adapters_.empty()) return {};
-  if (dx_a_ || da_sum_) v_ = call_.scratch(u_.rows, u_.cols, call_.dtype());
+  if (dx_a_ || da_sum_) v_ = narrow(u_.rows, adapters_, true, call_.dtype());
   std::vector<gemm::LinearArgs> products;
   for (size_t i = 0; i < projections_.size(); ++i) {
     const Projection& p = projections_[i];
@@ -149,6 +158,7 @@ void LowRankSteps::add_other_products(const Matrix& x, std::vector<gemm::LinearA
 }
 
 void LowRankSteps::collect(Tensors& results) {
+  if (!adapters_.empty()) steps_.finish();
   const auto result = [&](const Tensor& factor) {
     return call_.result(results, sizes_of(factor), *kernel_dtype(factor.scalar_type()));
   };

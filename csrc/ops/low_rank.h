@@ -39,7 +39,8 @@ class LowRankSteps {
   // After backward(), what is left to do for the chunk's dA and dB.
   void add_other_products(const Matrix& x, std::vector<gemm::LinearArgs>& products);
 
-  // After Steps::finish(), appends the wanted gradients. Steps::flush() then fills them.
+  // After the last chunk's products, appends the wanted gradients. Steps::flush() fills them: best
+  // before the wide products push their sums out of L2.
   void collect(Tensors& results);
 
  private:
@@ -59,6 +60,8 @@ class LowRankSteps {
   // Adds the products of dropout(x), or its transpose, with the columns of `factor`.
   void add_products(const Matrix& x, bool transposed, const Matrix& factor, const Matrix& out,
                     std::vector<gemm::LinearArgs>& products) const;
+  // Scratch memory with the columns of some adapters.
+  Matrix narrow(int64_t rows, std::span<const Adapter> some, bool row_major, DType dtype);
   Matrix stack_a(const Matrix& to, float factor);
 
   Call& call_;

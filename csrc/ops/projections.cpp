@@ -115,6 +115,7 @@ Tensors backward(Tensors dys, OptionalTensor x, Tensors weights, int64_t wanted,
       dx.low_rank = low_rank.backward(dy);
       low_rank.add_other_products(input, products);
       steps.in_batches(std::exchange(products, {}));
+      low_rank.collect(results);
     }
     for (size_t i = 0; i < count; ++i) {
       dx.terms[i] = {dy[i], w[i].t()};
@@ -125,9 +126,8 @@ Tensors backward(Tensors dys, OptionalTensor x, Tensors weights, int64_t wanted,
     }
     if (dx.out) products.push_back(dx);
     steps.in_batches(products);
-    steps.finish();
-    low_rank.collect(results);
     steps.flush();
+    steps.finish();
   });
   return results;
 }

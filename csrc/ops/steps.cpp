@@ -36,15 +36,15 @@ Matrix Steps::padded_copy(const Matrix& m, int64_t rows, int64_t cols) {
   return to;
 }
 
-Matrix Steps::scratch_like(const Matrix& operand, int64_t rows, int64_t cols) {
-  const bool by_rows = call_.hopper() ? gemm::row_major(operand) : operand.col_stride == 1;
-  return by_rows ? call_.scratch(rows, cols, operand.dtype)
-                 : call_.scratch(cols, rows, operand.dtype).t();
+bool Steps::is_row_major(const Matrix& operand) const {
+  return call_.hopper() ? gemm::row_major(operand) : operand.col_stride == 1;
 }
 
 void Steps::copy(const Matrix& from, const Matrix& to, float factor) {
   if (to.rows == 0 || to.cols == 0) return;
-  if (to.col_stride > to.row_stride) return copy(from.t(), to.t(), factor);  // to write whole lines
+  // Scattered reads cost more than scattered writes.
+  if (const Matrix& lead = from ? from : to; lead.row_stride == 1 && lead.col_stride > 1)
+    return copy(from.t(), to.t(), factor);
   if (!from) return copies_.push_back({{}, to});
   const Matrix top = to.slice_rows(0, from.rows);
   copies_.push_back({from, top.slice_cols(0, from.cols), factor});

@@ -33,8 +33,7 @@ class Steps {
   Matrix widened(const Matrix& matrix, int64_t rows, int64_t cols);
   // An aligned copy, with zeros after its rows or its columns up to this size.
   Matrix padded_copy(const Matrix& matrix, int64_t rows, int64_t cols);
-  // Scratch memory for an operand that is laid out like another.
-  Matrix scratch_like(const Matrix& operand, int64_t rows, int64_t cols);
+  bool is_row_major(const Matrix& operand) const;
 
   // These three wait for flush() or the next step, so that they share launches.
   // `to` may be larger than `from`, and gets zeros for the rest.

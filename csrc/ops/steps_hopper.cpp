@@ -98,8 +98,7 @@ void HopperSteps::complete(const Matrix& m) {
 }
 
 void HopperSteps::finish() {
-  rowwise::sum(sums_, call_.stream());
-  sums_.clear();
+  if (!sums_.empty()) rowwise::sum(std::exchange(sums_, {}), call_.stream());
 }
 
 }  // namespace xops

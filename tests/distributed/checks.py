@@ -110,7 +110,7 @@ def data_parallel(mesh):
                 assert_same([outputs.logits.detach()], [model(**own).logits.detach()])
 
             ran = ops_run(run)
-            assert ran["xops.gated_mlp_forward"] == ran["xops.projections_forward"] == 2
+            assert (ran["xops.gated_mlp_forward"], ran["xops.projections_forward"]) == (2, 4)
             assert ran["xops.cross_entropy_forward"] == 1
             assert_same(gradients(twin).values(), gradients(model).values())
 

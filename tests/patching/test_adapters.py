@@ -134,23 +134,22 @@ def test_the_adapters_state_is_read_at_every_call(device):
         torch.manual_seed(2)
         m.add_adapter("other", lora_config(r=20, target_modules=["v_proj", "down_proj", "o_proj"]))
 
-    changes = [
-        (lambda m: m.base_model.disable_adapter_layers(), (2, 2)),
-        (lambda m: m.base_model.enable_adapter_layers(), EVERYTHING),
-        (lambda m: m.merge_adapter(), (2, 2)),
-        (lambda m: m.base_model.disable_adapter_layers(), (2, 2)),  # which unmerges
-        (lambda m: m.base_model.enable_adapter_layers(), EVERYTHING),
-        (add_another, EVERYTHING),
-        (lambda m: m.set_adapter("other"), EVERYTHING),
-        (lambda m: m.base_model.set_adapter(["default", "other"]), EVERYTHING),
-        (lambda m: [getattr(n, "scale_layer", abs)(0.5) for n in m.modules()], EVERYTHING),
-        (lambda m: m.merge_and_unload(adapter_names=["other"]), (2, 2)),
-    ]
-    for change, calls in changes:
+    for change in (
+        lambda m: m.base_model.disable_adapter_layers(),
+        lambda m: m.base_model.enable_adapter_layers(),
+        lambda m: m.merge_adapter(),
+        lambda m: m.base_model.disable_adapter_layers(),  # which unmerges
+        lambda m: m.base_model.enable_adapter_layers(),
+        add_another,
+        lambda m: m.set_adapter("other"),
+        lambda m: m.base_model.set_adapter(["default", "other"]),
+        lambda m: [getattr(layer, "scale_layer", abs)(0.5) for layer in m.modules()],
+        lambda m: m.merge_and_unload(adapter_names=["other"]),
+    ):
         for m in (model, twin):
             change(m)
         assert_same(twin(**inputs).logits.detach(), model(**inputs).logits.detach())
-        assert fused_calls(twin) == calls
+        assert fused_calls(twin) == EVERYTHING
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])

@@ -33,8 +33,9 @@ def test_everything_is_fused(family):
         "xops.rms_norm_forward": norms,
         "xops.rope_forward": 2,
         "xops.gated_mlp_forward": 2,
+        "xops.projections_forward": 4,
         "xops.cross_entropy_forward": 1,
-    } | ({} if family == "phi3" else {"xops.projections_forward": 2})
+    }
 
 
 def test_the_backward_adds_within_the_norms():

@@ -227,7 +227,14 @@ def wrap_forward(module):
 @pytest.mark.parametrize("change", [hook, parametrize, quantize, wrap_forward])
 @pytest.mark.parametrize(
     "name",
-    ["mlp.up_proj", "self_attn.v_proj", "input_layernorm", "post_attention_layernorm", "lm_head"],
+    [
+        "mlp.up_proj",
+        "self_attn.v_proj",
+        "self_attn.o_proj",
+        "input_layernorm",
+        "post_attention_layernorm",
+        "lm_head",
+    ],
 )
 @pytest.mark.parametrize("before", [False, True], ids=["after patching", "before patching"])
 def test_whatever_calling_a_module_does_still_happens(change, name, before):

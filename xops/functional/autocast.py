@@ -16,8 +16,8 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The dtype of the autocast that is on for the tensor's device, if one is."""
     if not torch._C._is_any_autocast_enabled() or not isinstance(tensor, Tensor):
         return None
-    device = tensor.device.type
-    if is_autocast_available(device) and torch.is_autocast_enabled(device):
+    device = "cuda" if tensor.is_cuda else tensor.device.type  # the second takes a microsecond
+    if (device == "cuda" or is_autocast_available(device)) and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return None
 

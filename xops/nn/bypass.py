@@ -28,8 +28,14 @@ def call_obstacle(module: nn.Module) -> str | None:
     return "has hooks" if has_hooks(module) else None
 
 
+def parameter(module: nn.Module, name: str) -> Any:
+    """Several times quicker than the attribute."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
 def weight_obstacle(module: nn.Module) -> str | None:
-    weight: Any = module.weight
+    weight = parameter(module, "weight")
     if type(weight) is nn.Parameter:
         return None
     # Quantized and sharded tensors bring their own kernels. A tracer's subclasses do not.

@@ -22,7 +22,7 @@ _OUTPUT = ("o_proj",)
 
 
 def _project(module: Module, names: Sequence[str], found: Group | str, x: Tensor) -> Any:
-    if isinstance(found, str) or not found.takes(x) or (found.plain and len(names) == 1):
+    if isinstance(found, str) or not found.takes(x):
         return [module._modules[name](x) for name in names]
     return found.run(project, x)
 
@@ -60,17 +60,16 @@ class Attention(Fusion):
         return read_group(module, self._inputs, config.lora_qkv) if config.qkv else SWITCHED_OFF
 
     def _read_output(self, module: Module) -> Group | str:
-        return read_group(module, _OUTPUT, self.config.lora_output)
+        group = read_group(module, _OUTPUT, self.config.lora_output)
+        is_plain = isinstance(group, Group) and group.plain
+        return SWITCHED_OFF if is_plain and not self.config.qkv else group
 
     def obstacles(self, module: Module) -> dict[str, str | None]:
-        found = {
+        return {
             **outcome(module, "qkv", self._inputs, self._read_inputs(module)),
             "rope": None if self.config.rope else SWITCHED_OFF,
             **outcome(module, "output", _OUTPUT, self._read_output(module)),
         }
-        # One layer without adapters is no fusion.
-        lone = ("qkv", "output") if self.packed else ("output",)
-        return {name: obstacle for name, obstacle in found.items() if name not in lone}
 
     def _qkv(self, module: Module, x: Tensor) -> Any:
         results = _project(module, self._inputs, self._read_inputs(module), x)

@@ -14,7 +14,7 @@ class PatchConfig:
 
     mlp: bool = _switch(True, "Fuse the gated MLPs.")
     norm: bool = _switch(True, "Fuse the RMSNorms, and the residual adds before them.")
-    qkv: bool = _switch(True, "Run the Q, K and V projections as one launch.")
+    qkv: bool = _switch(True, "Run Q, K and V as one launch, and the output projection as one.")
     rope: bool = _switch(True, "Fuse the rotary position embedding.")
     loss: bool = _switch(True, "Fuse the output projection with the loss.")
     lora_mlp: bool = _switch(True, "Fuse the MLPs that have adapters or 4-bit weights too.")

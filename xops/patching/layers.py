@@ -10,7 +10,7 @@ from xops._ops.adapters import MOST_IN_PROJECTION
 from xops.functional.adapted import Layer, LoRA
 from xops.functional.autocast import autocast_dtype
 from xops.functional.quantized import is_4bit
-from xops.nn.bypass import call_obstacle, linear_obstacle
+from xops.nn.bypass import call_obstacle, linear_obstacle, parameter
 from xops.patching.fingerprint import recognise_once
 from xops.patching.fusion import SWITCHED_OFF, Module
 
@@ -20,7 +20,7 @@ CLASSES = {
     "peft.tuners.lora.bnb.Linear4bit": "LoraLinear4bit",
     "bitsandbytes.nn.modules.Linear4bit": "Linear4bit",
 }
-*_LORA_LAYERS, _LINEAR_4BIT = CLASSES.values()
+*_LORA_LAYERS, _4BIT = CLASSES.values()
 
 
 class Group(NamedTuple):
@@ -28,16 +28,17 @@ class Group(NamedTuple):
 
     layers: list[Layer]
     plain: bool  # with no active adapter and no quantised weight
+    quantized: bool
     compute_dtype: torch.dtype | None  # that 4-bit layers cast x to
 
     def takes(self, x: Tensor) -> bool:
-        """PEFT's adapters keep the precision of an x that 4-bit layers round, and ours would not."""
+        """Not an x that 4-bit layers round, since PEFT's adapters keep its precision."""
         dtype = self.compute_dtype
         return dtype in (None, x.dtype, torch.float32) or autocast_dtype(x) is not None
 
     def run(self, function: Callable[..., Any], x: Tensor, *settings: Any) -> Any:
         """function(x, layers, *settings), in the dtypes that the layers themselves would use."""
-        if not is_4bit(self.layers[0].weight):
+        if not self.quantized:
             return function(x, self.layers, *settings)
         dtype = autocast_dtype(x) or self.compute_dtype or x.dtype
         layers = [
@@ -57,7 +58,7 @@ def outcome(
 
 def read_group(module: Module, names: Sequence[str], with_adapters: bool) -> Group | str:
     """The children of these names, or why they have to be called."""
-    layers, kinds = [], set()
+    layers, kinds, plain = [], set(), True
     for name in names:
         base = child = module._modules.get(name)
         if child is None:
@@ -67,50 +68,45 @@ def read_group(module: Module, names: Sequence[str], with_adapters: bool) -> Gro
             base, adapters = child._modules["base_layer"], _active_adapters(child)
         if isinstance(adapters, str):
             return f"{name} {adapters}"
-        quantized = (
-            type(base) is not nn.Linear and recognise_once(type(base).forward) == _LINEAR_4BIT
-        )
+        quantized = type(base) is not nn.Linear and recognise_once(type(base).forward) == _4BIT
         if reason := _quantized_obstacle(base) if quantized else linear_obstacle(base):
             return f"{name} {reason}" if base is child else f"{name}.base_layer {reason}"
-        if any(lora.a.dtype == torch.float64 != base.weight.dtype for lora in adapters):
-            return f"{name} has adapters in float64"
-        layers.append(Layer(base.weight, base.bias, adapters))
+        weight = parameter(base, "weight")
+        for adapter in adapters:
+            if adapter.a.dtype is torch.float64 is not weight.dtype:
+                return f"{name} has adapters in float64"
+        layers.append(Layer(weight, parameter(base, "bias"), adapters))
         kinds.add((quantized, base.compute_dtype if quantized else None))
+        plain = plain and not (quantized or adapters)
     if len(kinds) > 1:
         return "its layers are not all quantised alike"
-    ((quantized, compute_dtype),) = kinds
-    plain = not quantized and not any([layer.adapters for layer in layers])  # noqa: C419 (quicker)
-    return Group(layers, plain, compute_dtype) if plain or with_adapters else SWITCHED_OFF
+    return Group(layers, plain, *kinds.pop()) if plain or with_adapters else SWITCHED_OFF
 
 
 def _active_adapters(layer: Module) -> list[LoRA] | str:
     if reason := call_obstacle(layer):
         return reason
-    if layer.disable_adapters and layer.merged:
-        return "is about to unmerge its adapters"
-    if layer.disable_adapters or layer.merged:
-        return []
-    firsts, seconds, dropouts = (
-        layer._modules[part]._modules for part in ("lora_A", "lora_B", "lora_dropout")
-    )
-    adapters = []
-    for name in layer.active_adapters:
-        if name not in firsts:
+    if layer.merged:
+        return "is about to unmerge its adapters" if layer.disable_adapters else []
+    parts, adapters = layer._modules, []
+    for name in () if layer.disable_adapters else layer.active_adapters:
+        if (a := parts["lora_A"]._modules.get(name)) is None:
             continue
         if name in layer.lora_variant:
             return f"has the variant {type(layer.lora_variant[name]).__name__}"
-        a, b, dropout = firsts[name], seconds[name], dropouts[name]
+        b, dropout = parts["lora_B"]._modules[name], parts["lora_dropout"]._modules[name]
         if reason := _factor_obstacle(a) or _factor_obstacle(b) or _dropout_obstacle(dropout):
             return f"has an adapter with a part that {reason}"
         probability = dropout.p if dropout.training and type(dropout) is nn.Dropout else 0.0
-        adapters.append(LoRA(a.weight, b.weight, layer.scaling[name], probability))
+        factors = parameter(a, "weight"), parameter(b, "weight")
+        adapters.append(LoRA(*factors, layer.scaling[name], probability))
     if len(adapters) > MOST_IN_PROJECTION:
         return f"has more than {MOST_IN_PROJECTION} active adapters"
     return adapters
 
 
 def _factor_obstacle(layer: Module) -> str | None:
-    return linear_obstacle(layer) or (None if layer.bias is None else "has a bias")
+    return linear_obstacle(layer) or (None if parameter(layer, "bias") is None else "has a bias")
 
 
 def _dropout_obstacle(layer: Module) -> str | None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from xops.functional.rms_norm import forked_rms_norm, rms_norm
-from xops.nn.bypass import has_hooks, weight_obstacle
+from xops.nn.bypass import has_hooks, parameter, weight_obstacle
 from xops.patching.fusion import (
     SWITCHED_OFF,
     Fusion,
@@ -30,7 +30,7 @@ class Norm(Fusion):
     def obstacle(self, module: Module) -> str | None:
         if not self.config.norm:
             return SWITCHED_OFF
-        if module.weight.dim() != 1:
+        if parameter(module, "weight").dim() != 1:
             return "has a weight of several dimensions"
         return weight_obstacle(module)
 
@@ -40,25 +40,27 @@ class Norm(Fusion):
     def __call__(self, module: Module, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1 or self.obstacle(module):
             return original(module, *args, **kwargs)
-        x, weight = args[0], module.weight
+        x, weight = args[0], parameter(module, "weight")
         if self.promotes and weight.dtype != x.dtype:
             x = x.to(torch.promote_types(x.dtype, weight.dtype))
         return rms_norm(x, weight, getattr(module, self.eps), offset=self.offset)
 
     def forked(self, module: Module, x: Tensor) -> Any:
         """The norm, and x."""
-        if module.weight.dtype != x.dtype:
+        weight = parameter(module, "weight")
+        if weight.dtype != x.dtype:
             return self(module, x), x
-        return forked_rms_norm(x, module.weight, getattr(module, self.eps), self.offset)
+        return forked_rms_norm(x, weight, getattr(module, self.eps), self.offset)
 
     def after_add(self, module: Module, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """The norm of the sum, and the sum."""
-        weight = module.weight
+        weight = parameter(module, "weight")
         if not weight.dtype == residual.dtype == torch.promote_types(x.dtype, residual.dtype):
             total = residual + x
             return self(module, total), total
         eps = getattr(module, self.eps)
-        return rms_norm(x.to(weight.dtype), weight, eps, offset=self.offset, residual=residual)
+        x = x if x.dtype == weight.dtype else x.to(weight.dtype)
+        return rms_norm(x, weight, eps, offset=self.offset, residual=residual)
 
 
 def _norm_obstacle(norm: Module) -> str | None:
@@ -99,11 +101,12 @@ class DecoderLayer(Fusion):
     def __call__(self, layer: Module, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or "attention_mask" not in kwargs or self._obstacle(layer):
             return original(layer, *args, **kwargs)
-        first, second = layer.input_layernorm, layer._modules[self.before_mlp]
+        children = layer._modules
+        first, second = children["input_layernorm"], children[self.before_mlp]
         fusions: list[Any] = [installed(first), installed(second)]
         x = args[0]
         normal, x = (first(x), x) if _norm_obstacle(first) else fusions[0].forked(first, x)
-        attended, _ = layer.self_attn(hidden_states=normal, **kwargs)
+        attended, _ = children["self_attn"](hidden_states=normal, **kwargs)
         attended = self._finish(layer, self.after_attention, attended)
         normal, residual = fusions[1].after_add(second, attended, x)
-        return residual + self._finish(layer, self.after_mlp, layer.mlp(normal))
+        return residual + self._finish(layer, self.after_mlp, children["mlp"](normal))
