@@ -60,7 +60,8 @@ def contender(name: str, mlp: Any, dropout: float) -> Any:
     if name == "axolotl":
         from axolotl.kernels.lora import apply_lora_mlp_swiglu
 
-        mlp.forward = MethodType(apply_lora_mlp_swiglu, mlp)
+        # In place, its backward would overwrite the x of the next step.
+        mlp.forward = functools.partial(apply_lora_mlp_swiglu, mlp, inplace=False)
     return torch.compile(mlp, fullgraph=True, dynamic=False) if name.endswith("compile") else mlp
 
 

@@ -33,14 +33,9 @@ struct Tile {
 };
 
 inline constexpr Tile kLinearTiles[] = {
-    {128, 256, false, Masking::kTerm},
-    {128, 192, true, Masking::kTerm},
-    {128, 160, true},
-    {128, 128, true, Masking::kTerm},
-    {128, 128, false},
-    {64, 128, true},
-    {128, 64, false, Masking::kOperand},
-    {64, 64, true, Masking::kTerm},
+    {128, 256, false, Masking::kTerm},   {128, 192, true, Masking::kTerm},     {128, 160, true},
+    {128, 128, true, Masking::kTerm},    {128, 128, false, Masking::kOperand}, {64, 128, true},
+    {128, 64, false, Masking::kOperand}, {64, 64, true, Masking::kTerm},
 };
 inline constexpr Tile kGateUpTiles[] = {
     {128, 256, false}, {128, 192, true}, {128, 128, true},

@@ -42,7 +42,7 @@ bool Steps::is_row_major(const Matrix& operand) const {
 
 void Steps::copy(const Matrix& from, const Matrix& to, float factor) {
   if (to.rows == 0 || to.cols == 0) return;
-  // Scattered reads cost more than scattered writes.
+  // The kernel goes along the source's rows.
   if (const Matrix& lead = from ? from : to; lead.row_stride == 1 && lead.col_stride > 1)
     return copy(from.t(), to.t(), factor);
   if (!from) return copies_.push_back({{}, to});

@@ -124,7 +124,7 @@ class PortableSteps final : public Steps {
   void in_slices(const gemm::LinearArgs& args);
   void product(const gemm::LinearArgs& args);
   Matrix dropped(const Matrix& a, const gemm::OperandMask& mask);
-  void add_masked(const gemm::LowRank& term, const Matrix& out);
+  void add_apart(const gemm::LowRank& term, const Matrix& out);
 };
 
 // Returns body(Steps&) on the call's tier.

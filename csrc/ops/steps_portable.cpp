@@ -56,6 +56,7 @@ void PortableSteps::linear(std::span<const gemm::LinearArgs> problems) {
     args.out =
         call_.scratch(wanted.out.rows, wanted.out.cols, bare ? DType::kFloat32 : call_.dtype());
     args.accumulate = false;
+    args.low_rank = {};
     product(args);
     if (wanted.accumulate) {
       check(bare, "only a bare product can be accumulated");
@@ -66,6 +67,7 @@ void PortableSteps::linear(std::span<const gemm::LinearArgs> problems) {
       rowwise::copy({&widen, 1}, call_.stream());
     }
     call_.release(args.out);
+    if (wanted.low_rank.a) add_apart(wanted.low_rank, wanted.out);
   }
 }
 
@@ -115,12 +117,14 @@ Matrix PortableSteps::dropped(const Matrix& a, const gemm::OperandMask& mask) {
   return mask.transposed ? to.t() : to;
 }
 
-void PortableSteps::add_masked(const gemm::LowRank& term, const Matrix& out) {
-  const Matrix part = call_.scratch(out.rows, out.cols, out.dtype);
-  for (int n = 0, first = 0; n < term.masks.count; ++n) {
-    const int depth = term.masks.ends[n] * gemm::kRankStep - first;
+// For a term with masks, or a result that is wider than the product.
+void PortableSteps::add_apart(const gemm::LowRank& term, const Matrix& out) {
+  const Matrix part = call_.scratch(out.rows, out.cols, call_.dtype());
+  const gemm::TermMasks& masks = term.masks;
+  for (int n = 0, first = 0; first < term.a.cols; ++n) {
+    const int depth = (masks ? masks.ends[n] * gemm::kRankStep : term.a.cols) - first;
     product({{{term.a.slice_cols(first, depth), term.b.slice_cols(first, depth)}}, part});
-    rowwise::drop({part, out, term.masks.nth(n), gemm::kMaskedFactor}, call_.stream());
+    rowwise::drop({part, out, masks.nth(n), masks ? gemm::kMaskedFactor : 1}, call_.stream());
     first += depth;
   }
   call_.release(part);
@@ -151,7 +155,7 @@ void PortableSteps::product(const gemm::LinearArgs& args) {
     addend = out;
   }
   if (args.a_mask) call_.release(terms[0].a);
-  if (args.low_rank.masks) add_masked(args.low_rank, args.out);
+  if (args.low_rank.masks) add_apart(args.low_rank, args.out);
 }
 
 }  // namespace xops

@@ -17,7 +17,11 @@ struct CopyJob {
 
   __device__ void run(int64_t index) const {
     if (index >= division.shares()) return;
-    const auto share = division.share(index);
+    // In a transposing copy, a thread reads whole sectors and a warp writes them.
+    const Share<kWidth> share =
+        to.row_stride == 1 && to.col_stride > 1
+            ? Share<kWidth>{index % to.rows, index / to.rows * kWidth, 1, to.cols, false}
+            : division.share(index);
     float values[kWidth] = {};
     if (from) share.load(from, values);
 #pragma unroll

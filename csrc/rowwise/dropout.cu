@@ -59,7 +59,7 @@ struct DropJob {
     if (args.factor) share.load(args.to, earlier);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      if (args.mask.drops(share.row, share.col + i * share.step)) values[i] = 0;
+      if (args.mask && args.mask.drops(share.row, share.col + i * share.step)) values[i] = 0;
       if (args.factor) values[i] = fmaf(values[i], args.factor, earlier[i]);
     }
     share.store(args.to, values);

@@ -22,7 +22,7 @@ void draw(std::span<const Draw> jobs, const Stream& stream);
 // to = the kept elements of `from`. With a factor, they are multiplied by it and added to `to`.
 struct Drop {
   Matrix from, to;
-  Mask mask;
+  Mask mask;  // optional
   float factor = 0;
 };
 void drop(const Drop& job, const Stream& stream);

@@ -79,6 +79,24 @@ def test_other_dtypes(device, kind, base, adapters, autocast):
     Adapted(kind, dropouts=(0.1,)).check(device, base, adapters, autocast=autocast, draws=8)
 
 
+def test_recomputation_with_fp32_adapters(device):
+    cases = [Adapted("swiglu", dropouts=(0.2,), recompute=again) for again in (False, True)]
+    inputs, saved = cases[0].inputs(device, torch.bfloat16, torch.float32, h=136), []
+    assert_same_bits(*(step(case.fused, inputs) for case in cases))
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape), id):
+        cases[1].call(*inputs.values())
+    assert (72, 136) not in saved
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_fp32_adapters_compile_as_one_graph(device, recompute):
+    torch.compiler.reset()
+    case = Adapted("swiglu", recompute=recompute)
+    inputs = case.inputs(device, torch.bfloat16, torch.float32)
+    compiled = torch.compile(case.call, backend="aot_eager", fullgraph=True)
+    assert_same_bits(step(compiled, inputs), step(case.call, inputs))
+
+
 @each_kind
 def test_small_fp32_adapters_do_not_underflow_on_an_fp16_base(device, kind):
     case = Adapted(kind)

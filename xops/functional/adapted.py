@@ -1,10 +1,12 @@
 """From layers with low-rank adapters to the ops that run them."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from xops._ops.adapters import MOST_IN_PROJECTION
 from xops._ops.dropout import LEVELS
@@ -65,11 +67,15 @@ def _weights(x: Tensor, layers: Sequence[Layer]) -> list[Any]:
     return dense(weights, autocast_dtype(x) or x.dtype)
 
 
-def _trains_wider(x: Tensor, layers: Sequence[Layer]) -> bool:
-    """Whether plain PyTorch would find the adapters' gradients in a dtype that x's cannot hold."""
-    if x.dtype.itemsize > 2 or autocast_dtype(x):
+def _needs_fp32(x: Tensor, layers: Sequence[Layer], alone: bool) -> bool:
+    """Whether the adapters' gradients must be computed in fp32, as plain PyTorch would.
+
+    That is so without autocast, for adapters of another dtype, in a call that stands `alone`. In a
+    model, x and dy carry bf16's error already, and only fp16's range is a reason to pay for it.
+    """
+    if not (x.dtype is torch.float16 or (alone and x.dtype is torch.bfloat16)) or autocast_dtype(x):
         return False
-    return any(f.dtype != x.dtype and f.requires_grad for f in _factors(layers))
+    return any(factor.dtype != x.dtype and factor.requires_grad for factor in _factors(layers))
 
 
 def _project(x: Tensor, layers: Sequence[Layer], wide: bool, *masks: Any) -> Sequence[Tensor]:
@@ -79,27 +85,31 @@ def _project(x: Tensor, layers: Sequence[Layer], wide: bool, *masks: Any) -> Seq
     return results
 
 
-def project(x: Tensor, layers: Sequence[Layer], alone: bool = False) -> Sequence[Tensor]:
-    """The results of one to three layers on x.
-
-    Wider adapters get gradients of their own precision if the call stands `alone`. In a model, x
-    and dy carry bf16's error already, and only fp16's range is a reason to pay for that.
-    """
-    wide = (alone or x.dtype is torch.float16) and _trains_wider(x, layers)
-    return _project(x, layers, wide, _seed(x, layers), _streams())
-
-
 def _streams() -> Iterator[int]:
     return iter(range(3 * MOST_IN_PROJECTION))
 
 
-def mlp(x: Tensor, layers: Sequence[Layer], activation: int, recompute: bool) -> Tensor:
+def project(x: Tensor, layers: Sequence[Layer], alone: bool = False) -> Sequence[Tensor]:
+    """The results of one to three layers on x."""
+    return _project(x, layers, _needs_fp32(x, layers, alone), _seed(x, layers), _streams())
+
+
+def _mlp_by_parts(x: Tensor, layers: Sequence[Layer], activation: int, seed: Maybe) -> Tensor:
+    streams = _streams()
+    gate, *up = _project(x, layers[:-1], True, seed, streams)
+    hidden = gated_mul(gate, up[0] if up else None, activation)
+    return _project(hidden, layers[-1:], True, seed, streams)[0]
+
+
+def mlp(
+    x: Tensor, layers: Sequence[Layer], activation: int, recompute: bool, alone: bool = False
+) -> Tensor:
     """The layers are gate, up and down; or gate and up packed, and down."""
     seed, streams, packed = _seed(x, layers), _streams(), len(layers) == 2
-    if x.dtype is torch.float16 and _trains_wider(x, layers):
-        parts = _project(x, layers[:-1], True, seed, streams)
-        hidden = gated_mul(parts[0], None if packed else parts[1], activation)
-        return _project(hidden, layers[-1:], True, seed, streams)[0]
+    if _needs_fp32(x, layers, alone):
+        again = functools.partial(checkpoint, _mlp_by_parts, use_reentrant=False)
+        run: Callable[..., Tensor] = again if recompute else _mlp_by_parts
+        return run(x, layers, activation, seed)
 
     weights, biases = _weights(x, layers), [layer.bias for layer in layers]
     if packed:

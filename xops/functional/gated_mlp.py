@@ -38,6 +38,11 @@ def _kept(needs: int, recompute: bool, results: list[Tensor], inputs: Sequence[A
     )
 
 
+def _backward_op(ctx: Any) -> Any:
+    refuse_double_backward()
+    return ops.backward_overwriting if is_last_use(ctx) else ops.backward
+
+
 class _GatedMLP(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
@@ -53,8 +58,7 @@ class _GatedMLP(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
-        refuse_double_backward()
-        op = ops.backward_overwriting if is_last_use(ctx) else ops.backward
+        op = _backward_op(ctx)
         return spread(op(dy, *ctx.saved_tensors, *ctx.settings), ctx.needs_input_grad)
 
 
@@ -77,8 +81,7 @@ class _AdaptedMLP(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
-        refuse_double_backward()
-        op = ops.backward_overwriting if is_last_use(ctx) else ops.backward
+        op = _backward_op(ctx)
         saved, (own, settings) = quantized.saved_tensors(ctx, dy.dtype), ctx.settings
         seed, u, *factors = saved[7:]
         return spread(op(dy, *saved[:7], *own, settings, seed, factors, u), ctx.needs_input_grad)

@@ -85,7 +85,8 @@ def lora_swiglu(
     recompute: bool = False,
 ) -> Tensor:
     """`swiglu` with `lora_linear` as its projections: gate, up and down, in each argument."""
-    return mlp(x, _layers(x, ["w1", "w2", "w3"], weights, adapters, biases), SILU, recompute)
+    layers = _layers(x, ["w1", "w2", "w3"], weights, adapters, biases)
+    return mlp(x, layers, SILU, recompute, alone=True)
 
 
 def lora_geglu(
@@ -99,4 +100,4 @@ def lora_geglu(
 ) -> Tensor:
     """`lora_swiglu` with F.gelu(gate, approximate=approximate) as the activation."""
     layers = _layers(x, ["w1", "w2", "w3"], weights, adapters, biases)
-    return mlp(x, layers, gelu_activation(approximate), recompute)
+    return mlp(x, layers, gelu_activation(approximate), recompute, alone=True)
