@@ -14,6 +14,7 @@ import random
 
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 import xops
 from tests.inputs import (
@@ -191,7 +192,8 @@ def run_case(seed):
 
     def miss(draws):
         for _ in range(draws):
-            with limit_tier(tier):
+            # An early stop is an exception, which the arena's callbacks cannot pass on.
+            with limit_tier(tier), set_checkpoint_early_stop(False):
                 evaluations.append(evaluate(*functions, make(), autocast=autocast))
         try:
             assert_all_accurate(evaluations)
