@@ -10,6 +10,7 @@ import torch
 
 import xops
 from tests.inputs import NAMES, loss_inputs, mlp_inputs, norm_inputs, pack, tensor
+from tests.lora import Adapted
 from tests.references import (
     both_losses,
     eager_norm,
@@ -112,6 +113,13 @@ def last_rows(inputs, name):
 def test_swiglu_past_two_billion_elements():
     needs_gigabytes(40)
     assert_last_rows(xops.swiglu, eager_swiglu, mlp_inputs("cuda", t=80000, h=36864), "x")
+
+
+@pytest.mark.usefixtures("_tier")
+def test_lora_past_two_billion_elements():
+    needs_gigabytes(40)
+    case = Adapted("swiglu")
+    assert_last_rows(case.call, case.eager, case.inputs("cuda", t=80000, h=36864), "x")
 
 
 def test_silu_mul_past_two_billion_elements():
