@@ -24,12 +24,12 @@ def dropped(seed: Tensor, stream: int, threshold: int, tokens: int, width: int) 
         return torch.arange(size, device=seed.device)
 
     rows, cols = (tokens + 63) // 64, (width + 63) // 64
-    place = count(cols)[:, None], count(rows)[:, None, None]
+    place = count(cols)[:, None, None], count(rows)[:, None, None, None], count(512).view(128, 4)
+    parts = _philox(seed.new_full((), stream), *place, seed)
     below = seed.new_zeros(rows, cols, 128)
-    for part in range(4):
-        digits = _philox(seed.new_full((), stream), *place, 4 * count(128) + part, seed)
-        for position, digit in enumerate(digits, start=4 * part):
-            below = below | digit if threshold >> position & 1 else below & digit
+    for position in range(16):
+        digit = parts[position % 4][..., position // 4]
+        below = below | digit if threshold >> position & 1 else below & digit
     bits = below.int()[..., None] >> count(32).int() & 1 != 0
     # From the order of csrc/common/mask.h: warp, row of 8, pair; group, half of 16 rows, element.
     blocks = bits.view(rows, cols, 4, 8, 4, 8, 2, 2).permute(0, 2, 6, 3, 1, 5, 4, 7)
