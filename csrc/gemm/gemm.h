@@ -59,9 +59,9 @@ struct LinearArgs {
   OperandMask a_mask;  // optional, for a single term
 };
 
-// One bare term, whose M or K is the live rows of a chunk. With M, the other rows
-// of `out` are undefined. With K, both operands hold zeros from there to a multiple of kTileK.
-// It can also accumulate in 16 bits.
+// One term, with no operand sum, low-rank term or mask, whose M or K is the live rows of a chunk.
+// With M, the other rows of `out` are undefined. With K, both operands hold zeros from there to a
+// multiple of kTileK. It can also accumulate in 16 bits.
 struct LiveArgs : LinearArgs {
   static constexpr Kind kKind = Kind::kLive;
   LiveExtent extent;

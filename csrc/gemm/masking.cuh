@@ -75,8 +75,8 @@ class Masker<Config, Masking::kOperand> {
 // Masks the products of a low-rank term, each with a mask of its own, in one accumulator.
 //
 // The term is multiplied twice. The first time, each product's dropped elements have their signs
-// turned; the second time then cancels these and doubles the others. A product's signs are undone
-// for the sum so far just before it is added, so each mask costs one pass over the accumulator.
+// turned; the second time then cancels these and doubles the others. A turn also hits the sum of
+// the earlier products, so that sum gets the same turn just before the product is added.
 template <class Config>
 class Masker<Config, Masking::kTerm> {
   static constexpr int kBlocksN = Config::kN / Mask::kSide, kCount = Config::kBlocksM * kBlocksN;
