@@ -18,7 +18,7 @@ from torch import Tensor
 
 from xops._ops.dropout import dropped
 from xops._ops.errors import check_beside, check_shape
-from xops._ops.tensors import Maybe, token_count, widen
+from xops._ops.tensors import Maybe, given, token_count, widen
 
 SCHEMA = "float[] settings, Tensor? seed, Tensor[] factors"
 NONE = (), None, ()  # those arguments without adapters
@@ -99,10 +99,11 @@ class Adapters:
             a, b = adapter.a, adapter.b
             wide = widen(dy) * adapter.scale
             v = wide @ b.to(wide.dtype)
-            if wanted & adapter.bit and x is not None:
-                grads[adapter.bit] = (v.T @ self._drop(adapter, x).to(v.dtype)).to(a.dtype)
+            if wanted & adapter.bit:
+                grads[adapter.bit] = (v.T @ self._drop(adapter, given(x)).to(v.dtype)).to(a.dtype)
             if wanted & 2 * adapter.bit:
-                own = self._reduce(adapter, x) if u is None else u[:, adapter.first :][:, : len(a)]  # type: ignore[arg-type]
+                own = self._reduce(adapter, given(x)) if u is None else u[:, adapter.first :]
+                own = own[:, : len(a)]
                 grads[2 * adapter.bit] = (wide.T @ own.to(v.dtype)).to(b.dtype)
             if dx is not None:
                 dx = (dx + self._drop(adapter, v @ a.to(v.dtype))).to(dx.dtype)

@@ -22,7 +22,7 @@ from xops._ops.activation import gated, gated_grads
 from xops._ops.adapters import Adapters
 from xops._ops.errors import check_alike, check_has_rows, check_shape
 from xops._ops.library import define
-from xops._ops.tensors import Maybe, as_matrix, own, token_count
+from xops._ops.tensors import Maybe, as_matrix, given, own, token_count
 
 X, W1, W2, W3, B1, B2, B3 = BITS = tuple(1 << i for i in range(7))
 BELOW_HIDDEN = X | W1 | W2 | B1 | B2
@@ -106,23 +106,23 @@ def _backward(
     if saved is not None:
         planes = saved.unbind()
     elif needs & ~B3:
-        planes = project(_given(x), _given(w1), w2, b1, b2, lora)
+        planes = project(given(x), given(w1), w2, b1, b2, lora)
 
     grads, hidden = {B3: dy.sum(0)} if wanted & B3 else {}, None
     if needs & W3:
         hidden = gated(planes[0], planes[1], activation) if planes[1:] else planes[0]
     if wanted & W3:
-        grads[W3] = dy.T @ _given(hidden)
-    dhidden = dy @ _given(w3) if needs & BELOW_HIDDEN else None
+        grads[W3] = dy.T @ given(hidden)
+    dhidden = dy @ given(w3) if needs & BELOW_HIDDEN else None
     dhidden = lora.backward(2, dy, hidden, u, dhidden, wanted, grads)
     if dhidden is not None:
         halves = gated_grads(dhidden, planes[0], planes[1], activation)
         parts, dx = [torch.cat(halves, dim=1)] if packed else halves, None
         for part, weight, w_bit, b_bit in zip(parts, (w1, w2), (W1, W2), (B1, B2), strict=False):
             if wanted & X:
-                dx = part @ _given(weight) if dx is None else dx + part @ _given(weight)
+                dx = part @ given(weight) if dx is None else dx + part @ given(weight)
             if wanted & w_bit:
-                grads[w_bit] = part.T @ _given(x)
+                grads[w_bit] = part.T @ given(x)
             if wanted & b_bit:
                 grads[b_bit] = part.sum(0)
         for projection, half in enumerate(halves):
@@ -130,12 +130,6 @@ def _backward(
         if dx is not None:
             grads[X] = own(dx, (*shape, dx.shape[1]))
     return [grads[bit].float() if in_float & bit else grads[bit] for bit in sorted(grads)]
-
-
-def _given(tensor: Maybe) -> Tensor:
-    if tensor is None:
-        raise ValueError("a tensor that the wanted gradients need is None")
-    return tensor
 
 
 def _widths(saved: Maybe, x: Maybe, w1: Maybe, w3: Maybe) -> tuple[int, int]:

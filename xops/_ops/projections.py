@@ -15,7 +15,7 @@ from xops._ops import adapters
 from xops._ops.adapters import Adapters
 from xops._ops.errors import check_alike, check_has_rows, check_shape
 from xops._ops.library import define
-from xops._ops.tensors import Maybe, as_matrix, own, token_count, widen
+from xops._ops.tensors import Maybe, as_matrix, given, own, token_count, widen
 
 X, WEIGHTS = 0b1, 0b1110
 
@@ -76,8 +76,8 @@ def _backward(
     results = _fake_backward(dys, x, weights, wanted, in_float, *rest)
     x, grads = x if x is None else as_matrix(x), {}
     for i, dy in enumerate(map(as_matrix, dys)):
-        if wanted & 2 << i and x is not None:
-            grads[2 << i] = dy.T @ x
+        if wanted & 2 << i:
+            grads[2 << i] = dy.T @ given(x)
         if wanted & 16 << i:
             grads[16 << i] = dy.sum(0)
         dx = lora.backward(i, dy, x, u, widen(dy @ weights[i]) if weights else None, wanted, grads)

@@ -8,6 +8,12 @@ from torch import Tensor
 Maybe = Tensor | None
 
 
+def given(tensor: Maybe) -> Tensor:
+    if tensor is None:
+        raise ValueError("a tensor that the wanted gradients need is None")
+    return tensor
+
+
 def wide_dtype(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 

@@ -85,5 +85,6 @@ def rms_norm(
 def forked_rms_norm(x: Tensor, weight: Maybe, eps: float, offset: float) -> Any:
     """The norm, and x for the residual stream, whose gradient then joins dx within the kernel."""
     if is_recorded(x) and not distributed.is_distributed(x, weight):
-        return _ForkedRMSNorm.apply(x, weight, None, eps, offset)  # type: ignore[no-untyped-call]
+        apply: Any = _ForkedRMSNorm.apply
+        return apply(x, weight, None, eps, offset)
     return rms_norm(x, weight, eps, offset=offset), x
