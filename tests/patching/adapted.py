@@ -12,7 +12,7 @@ peft = pytest.importorskip("peft", reason="needs peft")
 def lora_config(**options):
     """B is random too, or A would have no gradient."""
     defaults = {"target_modules": "all-linear", "r": 8, "lora_alpha": 3, "init_lora_weights": False}
-    return peft.LoraConfig(**defaults | options)
+    return peft.LoraConfig(task_type="CAUSAL_LM", **defaults | options)
 
 
 def adapted(model, **options):

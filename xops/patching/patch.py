@@ -17,7 +17,7 @@ _LOOKS = {
     "norm": "RMSNorm$",
     "rope": "Attention$",
     "residual add": "DecoderLayer$",
-    "loss": "ForCausalLM$",
+    "loss": "(?<!PeftModel)ForCausalLM$",  # which only wraps one
 }
 
 
