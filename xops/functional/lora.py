@@ -1,6 +1,7 @@
 """Projections and gated MLPs with low-rank adapters."""
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
@@ -46,8 +47,10 @@ def _checked(name: str, given: Any) -> Sequence[LoRA]:
             )
         for letter, factor in zip("ab", adapter, strict=False):
             _require_tensor(f"{letter} of {name}'s adapter", factor)
-        if isinstance(adapter.scale, Tensor):
-            raise TypeError(f"scale of {name}'s adapter is a tensor, expected a number")
+        for field, value in (("scale", adapter.scale), ("dropout", adapter.dropout)):
+            if not isinstance(value, Real):
+                kind = type(value).__name__
+                raise TypeError(f"{field} of {name}'s adapter is a {kind}, expected a number")
         if not 0 <= adapter.dropout <= 1:
             raise ValueError(f"dropout of {name}'s adapter is {adapter.dropout}, expected 0 to 1")
     return adapters
