@@ -11,10 +11,9 @@ from torch import Tensor
 
 import xops
 from benchmarks.cases import PRECISIONS, Case
-from benchmarks.peers import PEERS
 from benchmarks.timing import Job
 
-DEFAULT = ("xops", *PEERS, "gemms")
+DEFAULT = ("xops", "eager", "compile", "liger", "quack", "gemms")
 OTHERS = (
     "xops-packed",
     "xops-module",

@@ -72,7 +72,7 @@ def main() -> None:
     xops.patch(models["patched bf16"])
 
     curves = {name: train(model, batches, name != "fp32", name) for name, model in models.items()}
-    pairs = (("bf16", "fp32"), ("patched bf16", "bf16"))
+    pairs = (("bf16", "fp32"), ("patched bf16", "bf16"), ("patched bf16", "fp32"))
     gaps = {f"{name} - {other}": curves[name] - curves[other] for name, other in pairs}
     print(f"the loss goes from {curves['fp32'][0]:.3f} to {curves['fp32'][-1]:.3f}")
     for name, gap in gaps.items():
