@@ -85,10 +85,12 @@ class Adapters:
 
     def new_u(self, x: Tensor) -> list[Tensor]:
         """u, with whatever add() has computed, or nothing without adapters."""
+        if not self.all:
+            return []
         u = x.new_zeros(token_count(x), self.width)
         for first, part in self.reduced.items():
             u[:, first : first + part.shape[-1]] = part.reshape(len(u), part.shape[-1])
-        return [u] if self.all else []
+        return [u]
 
     def backward(
         self, projection: int, dy: Tensor, x: Maybe, u: Maybe, dx: Maybe, wanted: int,

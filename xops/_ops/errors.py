@@ -24,13 +24,18 @@ def raise_better(
         raise better from None
 
 
+def check_tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, but got {type(value).__name__}")
+    return value
+
+
 def check_alike(required: dict[str, object], optional: dict[str, object]) -> None:
     """All are dense floating-point tensors, with the dtype and device of the first."""
     given = required | {name: value for name, value in optional.items() if value is not None}
     first_name, first = next(iter(given.items()))
-    for name, value in given.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} must be a tensor, but got {type(value).__name__}")
+    for name, argument in given.items():
+        value = check_tensor(name, argument)
         assert isinstance(first, Tensor)
         if value.dtype not in FLOAT_TYPES:
             raise TypeError(

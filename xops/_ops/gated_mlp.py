@@ -22,7 +22,7 @@ from xops._ops.activation import gated, gated_grads
 from xops._ops.adapters import Adapters
 from xops._ops.errors import check_alike, check_has_rows, check_shape
 from xops._ops.library import define
-from xops._ops.tensors import Maybe, as_matrix, given, own, token_count
+from xops._ops.tensors import Maybe, any_width, as_matrix, given, own, token_count
 
 X, W1, W2, W3, B1, B2, B3 = BITS = tuple(1 << i for i in range(7))
 BELOW_HIDDEN = X | W1 | W2 | B1 | B2
@@ -132,18 +132,11 @@ def _backward(
     return [grads[bit].float() if in_float & bit else grads[bit] for bit in sorted(grads)]
 
 
-def _widths(saved: Maybe, x: Maybe, w1: Maybe, w3: Maybe) -> tuple[int, int]:
-    """D and H, or 0 for one that no wanted gradient depends on."""
-    d = next((tensor.shape[-1] for tensor in (x, w1) if tensor is not None), 0)
-    h = next((tensor.shape[-1] for tensor in (saved, w3) if tensor is not None), 0)
-    return d, h
-
-
 def _fake_backward(
     dy: Tensor, saved: Maybe, x: Maybe, w1: Maybe, w2: Maybe, w3: Maybe, b1: Maybe, b2: Maybe,
     activation: int, packed: bool, wanted: int, in_float: int, *rest: Any,
 ) -> list[Tensor]:  # fmt: skip
-    (d, h), o = _widths(saved, x, w1, w3), dy.shape[-1]
+    d, h, o = any_width(x, w1), any_width(saved, w3), dy.shape[-1]
     h1 = 2 * h if packed else h
     shapes = ((*dy.shape[:-1], d), (h1, d), (h, d), (o, h), (h1,), (h,), (o,))
     return [
@@ -157,7 +150,7 @@ def _backward_flops(
     dy: Tensor, saved: Maybe, x: Maybe, w1: Maybe, w2: Maybe, w3: Maybe, b1: Maybe, b2: Maybe,
     activation: int, packed: bool, wanted: int, in_float: int, *rest: Any,
 ) -> int:  # fmt: skip
-    (d, h), o = _widths(saved, x, w1, w3), dy.shape[-1]
+    d, h, o = any_width(x, w1), any_width(saved, w3), dy.shape[-1]
     lora, tokens = Adapters(*rest[:3]), token_count(dy)
     needs = adapters.needs(wanted, lora.settings)
     feeding_dx = [0, 1, 2] if wanted & X else [2] if needs & BELOW_HIDDEN else []

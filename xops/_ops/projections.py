@@ -15,7 +15,7 @@ from xops._ops import adapters
 from xops._ops.adapters import Adapters
 from xops._ops.errors import check_alike, check_has_rows, check_shape
 from xops._ops.library import define
-from xops._ops.tensors import Maybe, as_matrix, given, own, token_count, widen
+from xops._ops.tensors import Maybe, any_width, as_matrix, given, own, token_count, widen
 
 X, WEIGHTS = 0b1, 0b1110
 
@@ -50,15 +50,10 @@ def _forward_flops(x: Tensor, weights: list[Tensor], *rest: Any) -> int:
     return 2 * tokens * sum(w.numel() for w in weights) + Adapters(*rest[3:]).forward_flops(tokens)
 
 
-def _width(x: Maybe, weights: list[Tensor]) -> int:
-    """D, or 0 if no wanted gradient depends on it."""
-    return next((tensor.shape[-1] for tensor in (x, *weights) if tensor is not None), 0)
-
-
 def _fake_backward(
     dys: list[Tensor], x: Maybe, weights: list[Tensor], wanted: int, in_float: int, *lora: Any
 ) -> list[Tensor]:
-    first, d = dys[0], _width(x, weights)
+    first, d = dys[0], any_width(x, *weights)
     shapes = {0: (*first.shape[:-1], d)}
     for i, dy in enumerate(dys):
         shapes |= {1 + i: (dy.shape[-1], d), 4 + i: (dy.shape[-1],)}
@@ -94,7 +89,7 @@ def _backward_flops(
     tokens = token_count(dys[0])
     widths = sum(dy.shape[-1] * ((wanted & X) + (wanted >> i + 1 & 1)) for i, dy in enumerate(dys))
     low_rank = Adapters(*lora[:3]).backward_flops(tokens, wanted, range(len(weights)))
-    return 2 * tokens * widths * _width(x, weights) + low_rank
+    return 2 * tokens * widths * any_width(x, *weights) + low_rank
 
 
 forward = define(

@@ -26,6 +26,11 @@ def token_count(tensor: Tensor) -> int:
     return math.prod(tensor.shape[:-1])
 
 
+def any_width(*tensors: Maybe) -> int:
+    """The last size of the first that is given, or 0 where no wanted gradient depends on it."""
+    return next((tensor.shape[-1] for tensor in tensors if tensor is not None), 0)
+
+
 def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(token_count(tensor), tensor.shape[-1])
 

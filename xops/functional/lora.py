@@ -8,16 +8,12 @@ from torch import Tensor
 
 from xops._ops.activation import SILU, gelu_activation
 from xops._ops.adapters import MOST_IN_PROJECTION
+from xops._ops.errors import check_tensor
 from xops._ops.tensors import Maybe
 from xops.functional.adapted import Layer, LoRA, mlp, project
 
 AnyAdapters = LoRA | Sequence[LoRA] | None
 NO_BIASES = (None, None, None)
-
-
-def _require_tensor(name: str, value: object) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, but got {type(value).__name__}")
 
 
 def _layers(x: Tensor, names: Sequence[str], *columns: Any) -> list[Layer]:
@@ -27,7 +23,7 @@ def _layers(x: Tensor, names: Sequence[str], *columns: Any) -> list[Layer]:
             found = len(values) if type(values) in (tuple, list) else f"a {type(values).__name__}"
             raise TypeError(f"{name} must be a tuple or list of {len(names)}, but got {found}")
     for name, tensor in zip(("x", *names), (x, *columns[0]), strict=True):
-        _require_tensor(name, tensor)
+        check_tensor(name, tensor)
     return [
         Layer(weight, bias, _checked(name, adapters))
         for name, weight, adapters, bias in zip(names, *columns, strict=True)
@@ -46,7 +42,7 @@ def _checked(name: str, given: Any) -> Sequence[LoRA]:
                 f"{name}'s adapter is a {type(adapter).__name__}, expected an xops.LoRA"
             )
         for letter, factor in zip("ab", adapter, strict=False):
-            _require_tensor(f"{letter} of {name}'s adapter", factor)
+            check_tensor(f"{letter} of {name}'s adapter", factor)
         for field, value in (("scale", adapter.scale), ("dropout", adapter.dropout)):
             if not isinstance(value, Real):
                 kind = type(value).__name__
