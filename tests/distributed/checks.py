@@ -1,5 +1,6 @@
 """What each process checks. `test_ranks.py` starts them, on the device that argv names."""
 
+import os
 import sys
 
 import pytest
@@ -144,3 +145,6 @@ if __name__ == "__main__":
         torch.manual_seed(0)
         globals()[name](ranks)
     dist.destroy_process_group()
+    if device == "cpu":
+        # gloo's threads outlive the group, and abort if they free a tensor as Python shuts down.
+        os._exit(0)
