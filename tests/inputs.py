@@ -100,6 +100,13 @@ def loss_inputs(
     return inputs | {"target": labels.where(torch.rand(leading, device=device) >= ignored, -100)}
 
 
+def confident_loss_inputs(device, t=150, v=1100):
+    """Each label is its token's likeliest word."""
+    inputs = loss_inputs(device, t=t, v=v)
+    logits = torch.addmm(inputs["bias"], inputs["x"], inputs["weight"].T)
+    return inputs | {"target": logits.argmax(1)}
+
+
 def pack(inputs, join=torch.cat):
     def both(first, second):
         a, b = inputs[first], inputs[second]
