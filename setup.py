@@ -16,6 +16,7 @@ from setuptools import Extension, setup
 from torch.utils import cpp_extension
 
 ROOT = Path(__file__).resolve().parent
+OLDEST_CUDA = (12, 5)  # the first with cudaGetDriverEntryPointByVersion
 BYTES_PER_JOB = 2 << 30  # one nvcc run peaks at about 1 GB
 
 COMMON_FLAGS = ["-std=c++20", "-O3", "-DNDEBUG"]
@@ -71,6 +72,11 @@ def find_toolkit(cuda: str) -> Path | None:
     return Path(top[1]).resolve() if top else Path(nvcc).parent.parent
 
 
+def release_of(toolkit: Path) -> str:
+    banner = subprocess.check_output([toolkit / "bin/nvcc", "--version"], text=True)
+    return str(re.findall(r"release ([\d.]+)", banner)[0])
+
+
 def require_toolkit(cuda: str) -> Path:
     """The toolkit, or an exit with the way to get one that fits torch's CUDA version."""
     fix = f"Install CUDA {cuda} and run: CUDA_HOME=/usr/local/cuda-{cuda} pip install ."
@@ -82,13 +88,18 @@ def require_toolkit(cuda: str) -> Path:
     toolkit = find_toolkit(cuda)
     if toolkit is None or not (toolkit / "bin/nvcc").exists():
         sys.exit(f"xops: found no nvcc{f' in {toolkit}' if toolkit else ''}. {fix}")
-    banner = subprocess.check_output([toolkit / "bin/nvcc", "--version"], text=True)
-    if f"release {major(cuda)}." not in banner:
-        release = re.findall(r"release ([\d.]+)", banner)[0]
+    release = release_of(toolkit)
+    if major(release) != major(cuda):
         sys.exit(
             f"xops: the nvcc in {toolkit} is for CUDA {release}, but this build's torch "
             f"{torch.__version__} is for CUDA {cuda}. {fix}\nIf your own torch is for CUDA "
             f"{release}, build against it: pip install --no-build-isolation ."
+        )
+    if tuple(map(int, release.split("."))) < OLDEST_CUDA:
+        oldest = ".".join(map(str, OLDEST_CUDA))
+        sys.exit(
+            f"xops: the nvcc in {toolkit} is for CUDA {release}, but xops needs {oldest} or later. "
+            + fix
         )
     return toolkit
 
@@ -123,6 +134,9 @@ class BuildKernels(cpp_extension.BuildExtension):
         cuda = str(torch.version.cuda)
         toolkit = require_toolkit(cuda)
         cpp_extension.CUDA_HOME = str(toolkit)
+        # Objects and libraries count as fresh by their dates alone, whichever nvcc has made them.
+        self.build_temp = os.path.join(self.build_temp, f"nvcc-{release_of(toolkit)}")
+        self.force = True
         jobs = job_count(len(os.sched_getaffinity(0)), available_memory())
         os.environ.setdefault("MAX_JOBS", str(jobs))
         (extension,) = self.extensions
@@ -177,5 +191,10 @@ def extension_options() -> dict[str, Any]:
     }
 
 
+def build_folder() -> str:
+    """One for each torch, since a wheel takes in whatever an earlier build has left there."""
+    return f"build/torch-{torch.__version__}-cuda-{torch.version.cuda}"
+
+
 if __name__ == "__main__":
-    setup(**extension_options())
+    setup(**extension_options(), options={"build": {"build_base": build_folder()}})

@@ -2,7 +2,9 @@
 
 import re
 import runpy
+import shutil
 import sys
+import zipfile
 
 import pytest
 import torch
@@ -59,6 +61,14 @@ def test_another_major_version_stops_with_the_fix(build, tmp_path, monkeypatch):
         build["require_toolkit"]("13.0")
 
 
+def test_a_toolkit_that_is_too_old_stops_with_the_fix(build, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_HOME", str(toolkit(tmp_path, "12.4")))
+    with pytest.raises(SystemExit, match=r"CUDA 12\.4, but xops needs 12\.5 or later\. Install"):
+        build["require_toolkit"]("12.6")
+    toolkit(tmp_path, "12.10")
+    assert build["require_toolkit"]("12.6") == tmp_path
+
+
 def test_a_torch_without_cuda_builds_no_extension(build, monkeypatch):
     monkeypatch.setattr("torch.version.cuda", None)
     assert build["extension_options"]() == {}
@@ -107,3 +117,47 @@ def test_python_dash_m():
     report = run_python("-m", "xops").stdout
     assert "agree with float64" in report
     assert ("reference tier" in report) != torch.cuda.is_available()
+
+
+# Each writes the toolkit's release where the compiler's output would go.
+FAKE_COMPILER = """case "$*" in
+  *--version*) echo 'release {release}, V'; exit;;
+  *-dump*|-v) exec g++ "$@";;
+esac
+while [ $# -gt 1 ]; do [ "$1" = -o ] && echo {release} > "$2"; shift; done"""
+BUILD = """
+import os, runpy, shutil, sys, torch
+from torch.utils import cpp_extension
+torch.version.cuda = {cuda!r}
+cpp_extension.is_ninja_available = lambda: False
+os.chdir({folder!r})
+sys.argv = ["setup.py", "-q", "bdist_wheel"]
+runpy.run_path("setup.py", run_name="__main__")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the extension is built on Linux alone")
+def test_a_build_never_packs_the_library_of_an_earlier_one(tmp_path, monkeypatch):
+    checkout = tmp_path / "checkout"
+    for name in ("csrc", "xops", "third_party"):
+        shutil.copytree(
+            ROOT / name, checkout / name, ignore=shutil.ignore_patterns("*.so", "cutlass")
+        )
+    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, checkout)
+    (checkout / "third_party/cutlass/include").mkdir(parents=True)
+    (checkout / "pybind11.py").touch()
+    for name in ("CC", "CXX"):
+        monkeypatch.setenv(name, str(tmp_path / "cuda/bin/g++"))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
+    monkeypatch.setenv("TORCH_DONT_CHECK_COMPILER_ABI", "1")
+
+    for cuda, release in [("13.0", "13.0"), ("12.8", "12.8"), ("12.8", "12.9"), (None, None)]:
+        for name in ("nvcc", "g++"):
+            script(tmp_path / "cuda/bin" / name, FAKE_COMPILER.format(release=release))
+        shutil.rmtree(checkout / "dist", ignore_errors=True)
+        run_python("-c", BUILD.format(cuda=cuda, folder=str(checkout)))
+        with zipfile.ZipFile(*checkout.glob("dist/*.whl")) as wheel:
+            libraries = [wheel.read(name) for name in wheel.namelist() if name.endswith(".so")]
+        assert libraries == ([f"{release}\n".encode()] if release else [])
