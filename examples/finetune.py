@@ -8,6 +8,7 @@
 Every option of Trainer and of xops.PatchConfig is both a flag and a YAML key.
 """
 
+import json
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,8 @@ from typing import Any
 
 import peft
 import torch
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -23,6 +26,7 @@ from transformers import (
     HfArgumentParser,
     Trainer,
     TrainingArguments,
+    set_seed,
 )
 
 import xops
@@ -84,17 +88,55 @@ def read_examples(inputs: Inputs, tokenizer: Any) -> list[dict[str, list[int]]]:
     return [{"input_ids": piece, "labels": piece} for piece in pieces]
 
 
-def main() -> None:
+def flags_in(path: Path) -> list[str]:
+    """A YAML file's settings as flags, each value as it was written."""
+    try:
+        values, texts = YAML(typ="safe").load(path), YAML(typ="base").load(path)
+    except (OSError, YAMLError) as error:
+        sys.exit(f"cannot read {path} as YAML: {error}")
+    if not isinstance(values, dict):
+        sys.exit(f"{path} holds no settings; it needs lines such as `text: book.txt`")
+    flags = []
+    for name, value in values.items():
+        if isinstance(value, list):
+            flags += [f"--{name}", *texts[name]] if value else []
+        elif value is not None:
+            flags.append(
+                f"--{name}={json.dumps(value) if isinstance(value, dict) else texts[name]}"
+            )
+    return flags
+
+
+def parse(arguments: list[str]) -> Any:
     kinds: Any = (Inputs, Adapters, xops.PatchConfig, TrainingArguments)
-    parser = HfArgumentParser(kinds, description=__doc__)
-    if len(sys.argv) == 2 and sys.argv[1].endswith((".yaml", ".yml")):
-        inputs, adapters, switches, training = parser.parse_yaml_file(sys.argv[1])
-    else:
-        inputs, adapters, switches, training = parser.parse_args_into_dataclasses()
+    parser = HfArgumentParser(kinds, description=__doc__, conflict_handler="resolve")
+    parser.add_argument("--report_to", nargs="+", default="none", help="Such as tensorboard wandb.")
+    if len(arguments) == 1 and arguments[0].endswith((".yaml", ".yml")):
+        arguments = flags_in(Path(arguments[0]))
+    return parser.parse_args_into_dataclasses(arguments)
+
+
+def checkpoint_to_resume(training: TrainingArguments) -> str | bool:
+    """As Trainer takes it. Stops before a run that would overwrite another."""
+    folder, given = Path(str(training.output_dir)).resolve(), str(training.resume_from_checkpoint)
+    if given.lower() == "true" or Path(given).resolve() == folder:
+        return True  # the folder's last checkpoint
+    resumes = given.lower() not in ("none", "false")
+    is_used = any(folder.glob("*.safetensors")) or any(folder.glob("checkpoint-*"))
+    if is_used and not (resumes and Path(given).resolve().parent == folder):
+        sys.exit(
+            f"{training.output_dir} holds a model already; choose another --output_dir, or go on "
+            "with --resume_from_checkpoint true"
+        )
+    return resumes and given
+
+
+def main() -> None:
+    inputs, adapters, switches, training = parse(sys.argv[1:])
     if adapters.load_in_4bit and not adapters.lora_rank:
         sys.exit("--load_in_4bit needs --lora_rank, since 4-bit weights cannot be trained")
-    if any(Path(training.output_dir).glob("*.safetensors")):
-        sys.exit(f"{training.output_dir} holds a model already; choose another --output_dir")
+    checkpoint = checkpoint_to_resume(training)
+    set_seed(training.seed)  # Trainer does so too, but only after the adapters have been drawn
 
     tokenizer: Any = AutoTokenizer.from_pretrained(inputs.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -106,7 +148,7 @@ def main() -> None:
 
     collator = DataCollatorForSeq2Seq(tokenizer)  # pads the labels too
     trainer = Trainer(model, training, collator, examples, processing_class=tokenizer)
-    trainer.train(resume_from_checkpoint=training.resume_from_checkpoint)
+    trainer.train(resume_from_checkpoint=checkpoint)
     trainer.save_model()
 
 

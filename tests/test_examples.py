@@ -1,8 +1,12 @@
+import runpy
+import shlex
+import shutil
+
 import pytest
 import torch
 
 from tests.patching.models import causal_lm, transformers
-from tests.support import run_python, torchrun
+from tests.support import ROOT, assert_same_bits, run_python, torchrun
 
 pytestmark = pytest.mark.slow
 SCRIPT = "examples/finetune.py"
@@ -72,3 +76,85 @@ def test_refusals(settings, base, message):
     settings["output_dir"] = base if "model" in message else settings["output_dir"]
     result = run_python(SCRIPT, *flags(settings), status=1)
     assert message in result.stderr
+
+
+@pytest.fixture
+def example():
+    """The script's functions, in this process."""
+    pytest.importorskip("ruamel.yaml", reason="needs ruamel.yaml")
+    return runpy.run_path(str(ROOT / SCRIPT))
+
+
+@pytest.mark.parametrize(
+    ("line", "flag"),
+    [
+        ("learning_rate: 1e-4", "--learning_rate 1e-4"),
+        ("lora_targets: q_proj", "--lora_targets q_proj"),
+        ("lora_targets: [q_proj, v_proj]", "--lora_targets q_proj v_proj"),
+        ("lora_targets: []", ""),
+        ("report_to: [none]", "--report_to none"),
+        ("save_strategy: no", "--save_strategy no"),
+        ("rope: no", "--no_rope"),
+        ("run_name: 1.10", "--run_name 1.10"),
+        ("resume_from_checkpoint:", ""),
+        ("lr_scheduler_kwargs: {min_lr: 1e-6}", """--lr_scheduler_kwargs '{"min_lr": 1e-6}'"""),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_yaml_gives_what_the_flags_give(example, tmp_path, line, flag, encoding):
+    path = tmp_path / "settings.yaml"
+    path.write_text(f"text: naïve.txt\nuse_cpu: true\n{line}\n", encoding, newline="\r\n")
+    flags = ["--text", "naïve.txt", "--use_cpu", *shlex.split(flag)]
+    assert repr(example["parse"]([str(path)])) == repr(example["parse"](flags))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "holds no settings"),
+        ("--text book.txt", "holds no settings"),
+        ("text: [", "cannot read .* as YAML"),
+        ("text: a\ntext: b", "(?s)cannot read .* duplicate key"),
+        (None, "cannot read .* No such file"),
+    ],
+)
+def test_a_bad_yaml_file_is_named(example, tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "settings.yaml").write_text(content)
+    with pytest.raises(SystemExit, match=message):
+        example["parse"]([str(tmp_path / "settings.yaml")])
+
+
+def adapter_after(example, monkeypatch, settings, **changes):
+    from safetensors.torch import load_file
+
+    settings = settings | {"lora_rank": 4, "max_steps": 4, "save_steps": 2} | changes
+    monkeypatch.setattr("sys.argv", [SCRIPT, *flags(settings)])
+    example["main"]()
+    return load_file(settings["output_dir"] / "adapter_model.safetensors")
+
+
+def test_a_seed_repeats_a_run(example, monkeypatch, settings, tmp_path):
+    runs = [
+        adapter_after(example, monkeypatch, settings, seed=1, output_dir=tmp_path / name)
+        for name in ("first", "second")
+    ]
+    assert_same_bits(*runs)
+
+
+@pytest.mark.parametrize("checkpoint", ["{}/checkpoint-2", "{}", "true"])
+def test_a_run_resumes_in_its_own_folder(example, monkeypatch, settings, checkpoint):
+    folder = settings["output_dir"]
+    whole = adapter_after(example, monkeypatch, settings)
+    shutil.rmtree(folder / "checkpoint-4")
+    again = checkpoint.format(folder)
+    assert_same_bits(
+        adapter_after(example, monkeypatch, settings, resume_from_checkpoint=again), whole
+    )
+    assert (folder / "checkpoint-4").is_dir()
+
+
+def test_an_interrupted_run_is_not_overwritten(example, monkeypatch, settings):
+    (settings["output_dir"] / "checkpoint-2").mkdir(parents=True)
+    with pytest.raises(SystemExit, match="--resume_from_checkpoint true"):
+        adapter_after(example, monkeypatch, settings)
