@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "gemm/planner.h"
+#include "gemm/cost.h"
 #include "ops/tier.h"
 
 namespace py = pybind11;
@@ -42,6 +42,7 @@ void bind_tiers(py::module_& m) {
     return std::pair(choice.tier, choice.reason);
   });
   m.def("limit_tier", limit_tier);
+  m.def("calls_on", calls_on);
 }
 
 void bind_planner(py::module_& m) {
@@ -66,10 +67,11 @@ void bind_planner(py::module_& m) {
       .def_readonly("pingpong", &Tile::pingpong)
       .def_readonly("masking", &Tile::masking);
   py::class_<Shape>(m, "Shape")
-      .def(py::init([](int64_t m, int64_t n, int64_t k, int terms, bool transposed_b) {
-             return Shape{m, n, terms * ceil_div(k, kTileK), transposed_b};
-           }),
-           "m"_a, "n"_a, "k"_a, "terms"_a = 1, "transposed_b"_a = false);
+      .def(py::init(
+               [](int64_t m, int64_t n, int64_t k, int terms, bool transposed_b, bool float_out) {
+                 return Shape{m, n, terms * ceil_div(k, kTileK), transposed_b, false, float_out};
+               }),
+           "m"_a, "n"_a, "k"_a, "terms"_a = 1, "transposed_b"_a = false, "float_out"_a = false);
   py::class_<Grid>(m, "Grid")
       .def_readonly("splits", &Grid::splits)
       .def_readonly("shared", &Grid::shared);
@@ -105,6 +107,36 @@ void bind_planner(py::module_& m) {
       "band"_a = py::none(), "products"_a = py::none());
 }
 
+void bind_costs(py::module_& m) {
+  using namespace gemm;
+  py::class_<Costs>(m, "Costs")
+      .def(py::init<>())
+      .def_readwrite("multiply", &Costs::multiply)
+      .def_readwrite("loop", &Costs::loop)
+      .def_readwrite("masked_loop", &Costs::masked_loop)
+      .def_readwrite("receive", &Costs::receive)
+      .def_readwrite("l2_read", &Costs::l2_read)
+      .def_readwrite("handover", &Costs::handover)
+      .def_readwrite("write", &Costs::write)
+      .def_readwrite("issue", &Costs::issue)
+      .def_readwrite("gate_up_weight", &Costs::gate_up_weight)
+      .def_readwrite("gate_up_grad_weight", &Costs::gate_up_grad_weight)
+      .def_readwrite("beside", &Costs::beside)
+      .def_readwrite("launch", &Costs::launch)
+      .def_readwrite("cluster_launch", &Costs::cluster_launch)
+      .def_readwrite("dram_byte", &Costs::dram_byte)
+      .def_readwrite("dram_reread", &Costs::dram_reread)
+      .def_readwrite("dram_write", &Costs::dram_write)
+      .def_readwrite("dram_latency", &Costs::dram_latency)
+      .def_readwrite("exposed", &Costs::exposed)
+      .def_readwrite("sum_launch", &Costs::sum_launch)
+      .def_readwrite("sum_byte", &Costs::sum_byte);
+  m.def("estimate", [](Kind kind, const std::vector<Shape>& shapes, int sm_count,
+                       const Costs& costs, int tile, Shared shared, int splits) {
+    return plan(kind, shapes, sm_count, {tile, shared, splits}, costs).microseconds;
+  });
+}
+
 }  // namespace
 }  // namespace xops
 
@@ -112,4 +144,5 @@ PYBIND11_MODULE(_C, m) {
   m.def("build_info", xops::build_info);
   xops::bind_tiers(m);
   xops::bind_planner(m);
+  xops::bind_costs(m);
 }

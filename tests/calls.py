@@ -21,6 +21,15 @@ from tests.references import (
 )
 
 
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
 def joined(function, join=torch.column_stack):
     return lambda *args: join(function(*args))
 

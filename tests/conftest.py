@@ -4,8 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.support import on_tier
 from xops._ops import extension
-from xops.testing import limit_tier
 
 settings.register_profile(
     "seeded",
@@ -35,18 +35,57 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(
-    params=[
-        "reference",
-        pytest.param("portable", marks=pytest.mark.gpu),
-        pytest.param("hopper", marks=pytest.mark.hopper),
-    ]
-)
+GPU_TIERS = [
+    pytest.param("portable", marks=pytest.mark.gpu),
+    pytest.param("hopper", marks=pytest.mark.hopper),
+]
+
+
+@pytest.fixture(params=["reference", *GPU_TIERS])
 def device(request):
     """Runs a test once on each tier, and names the device for its tensors."""
-    on_gpu = request.param != "reference"
-    with limit_tier(request.param) if on_gpu else contextlib.nullcontext():
-        yield "cuda" if on_gpu else "cpu"
+    return "cpu" if request.param == "reference" else "cuda"
+
+
+@pytest.fixture(params=GPU_TIERS)
+def _gpu_tiers():
+    """Runs a test once on each tier that has kernels."""
+
+
+@pytest.fixture
+def model_dtype(request, device):
+    """fp32, whose results can be compared closely, except on the tier that takes only 16 bits."""
+    return torch.bfloat16 if _tier_of(request.node) == "hopper" else torch.float32
+
+
+def _parameters_of(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _tier_of(item):
+    parameters = _parameters_of(item)
+    return parameters.get("device", parameters.get("_gpu_tiers"))
+
+
+def pytest_collection_modifyitems(items):
+    """Drops the Hopper runs that would only repeat the portable ones."""
+
+    def repeats(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        parameters = _parameters_of(item)
+        in_fp32 = parameters.get("dtype") == torch.float32 and not parameters.get("autocast")
+        return _tier_of(item) == "hopper" and (in_fp32 or marks & {"fp32", "no_kernel"})
+
+    items[:] = [item for item in items if not repeats(item)]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A test fails unless it reaches the tier in its name."""
+    tier = _tier_of(item)
+    is_checked = tier in ("portable", "hopper") and not item.get_closest_marker("no_kernel")
+    with on_tier(tier) if is_checked else contextlib.nullcontext():
+        return (yield)
 
 
 @pytest.fixture(params=[torch.bfloat16, torch.float16, torch.float32], ids=["bf16", "fp16", "fp32"])

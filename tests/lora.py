@@ -27,6 +27,7 @@ class Adapted:
     ranks: tuple[tuple[int, ...], ...] = ((16,), (8,), (20,))  # for each projection
     dropouts: tuple[float, ...] = (0.0,)  # for the adapters in turn
     recompute: bool = False
+    scale: float = 1.0  # for all adapters, beside a factor for each
 
     @property
     def count(self):
@@ -59,7 +60,7 @@ class Adapted:
     def adapters(self, factors):
         pairs = enumerate(zip(factors[::2], factors[1::2], strict=True))
         every = [
-            xops.LoRA(a, b, 0.7 + 0.1 * i, self.dropouts[i % len(self.dropouts)])
+            xops.LoRA(a, b, self.scale * (0.7 + 0.1 * i), self.dropouts[i % len(self.dropouts)])
             for i, (a, b) in pairs
         ]
         ends = list(itertools.accumulate(map(len, self.ranks[: self.count]), initial=0))

@@ -7,13 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import xops
 from tests.inputs import loss_inputs, mlp_inputs
 from tests.references import both_losses, eager_swiglu
-from xops.testing import assert_matches
+from xops.testing import assert_matches, limit_tier
 
 ROOT = Path(__file__).parent.parent
 
@@ -22,6 +23,11 @@ def check_loss(device, dtype=torch.bfloat16, options=(), autocast=None, draws=8,
     """A reduced loss is one element, so it takes several draws."""
     inputs = [loss_inputs(device, dtype, **sizes) for _ in range(draws)]
     assert_matches(*both_losses(**dict(options)), *inputs, autocast=autocast)
+
+
+def empty_case(*values):
+    """Parameters of a test whose tensors have no elements, so that no kernel runs."""
+    return pytest.param(*values, marks=pytest.mark.no_kernel)
 
 
 def draws_for(*widths):
@@ -36,12 +42,15 @@ def check_mlp(device, dtype=torch.bfloat16, function=xops.swiglu, autocast=None,
     assert_matches(function, eager_swiglu, *draws, autocast=autocast)
 
 
+def trained(inputs):
+    return [value for value in inputs.values() if value is not None and value.requires_grad]
+
+
 def step(function, inputs, dy=None):
     """The output and the gradients."""
     y = function(*inputs.values())
-    trained = [value for value in inputs.values() if value is not None and value.requires_grad]
     dy = y.detach().cos() if dy is None else dy
-    return [y.detach(), *torch.autograd.grad(y, trained, dy)]
+    return [y.detach(), *torch.autograd.grad(y, trained(inputs), dy)]
 
 
 def assert_same_bits(actual, expected):
@@ -69,6 +78,16 @@ def ops_run(run, counts=None):
     with Counting():
         run()
     return counter
+
+
+@contextlib.contextmanager
+def on_tier(name):
+    """Keeps to this GPU tier, and asserts that some op did run there."""
+    tier = xops._C.Tier.__members__[name]
+    before = xops._C.calls_on(tier)
+    with limit_tier(name):
+        yield
+    assert xops._C.calls_on(tier) > before, f"no op ran on the {name} tier."
 
 
 @contextlib.contextmanager

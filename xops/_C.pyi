@@ -35,7 +35,13 @@ class Tile:
 
 class Shape:
     def __init__(
-        self, m: int, n: int, k: int, terms: int = 1, transposed_b: bool = False
+        self,
+        m: int,
+        n: int,
+        k: int,
+        terms: int = 1,
+        transposed_b: bool = False,
+        float_out: bool = False,
     ) -> None: ...
 
 class Grid:
@@ -49,11 +55,25 @@ class Plan:
     grids: list[Grid]
     def tiles_of(self, block: int, /) -> list[tuple[int, int, int, int, int]]: ...
 
+class Costs:
+    """It has a float for each constant of csrc/gemm/cost.h."""
+
 def build_info() -> dict[str, str]: ...
 def choose_tier(capability: int, dtype: DType | None, /) -> tuple[Tier, str]: ...
 def limit_tier(fastest: Tier, /) -> Tier: ...
+def calls_on(tier: Tier, /) -> int: ...
 def tiles(kind: Kind, /) -> list[Tile]: ...
 def plan(kind: Kind, shapes: list[Shape], sm_count: int, /) -> Plan: ...
+def estimate(
+    kind: Kind,
+    shapes: list[Shape],
+    sm_count: int,
+    costs: Costs,
+    tile: int,
+    shared: Shared,
+    splits: int,
+    /,
+) -> float: ...
 def next_launch_size(shapes: list[Shape], sm_count: int, frees_memory: bool, /) -> int: ...
 def constrain(
     kind: Kind,

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstdint>
 #include <stdexcept>
 #include <string>
 
@@ -10,6 +11,13 @@ namespace xops {
 
 inline void check(bool condition, const char* message) {
   if (!condition) throw std::runtime_error(std::string("xops: ") + message);
+}
+
+// For a size that the caller chose. Python sees a ValueError.
+inline void check_limit(int64_t size, int64_t limit, const char* what, const char* limit_text) {
+  if (size <= limit) return;
+  throw std::length_error(std::string("xops: ") + what + " is " + std::to_string(size) +
+                          ", above the limit of " + limit_text);
 }
 
 inline void check_cuda(cudaError_t status, const char* action) {

@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-#include "common/check.h"
+#include "common/driver.h"
 
 namespace xops {
 
@@ -21,6 +21,15 @@ const Device& device_properties(int index) {
     devices[index] = {index, capability, attribute(cudaDevAttrMultiProcessorCount)};
   });
   return devices[index];
+}
+
+const void* current_context(const Device& device) {
+  static const auto get = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
+  CUcontext context = nullptr;
+  if (get(&context) == CUDA_SUCCESS && context) return context;
+  check_cuda(cudaSetDevice(device.index), "selecting the GPU");
+  get(&context);
+  return context;
 }
 
 }  // namespace xops

@@ -16,9 +16,14 @@ struct Device {
 // Reads the properties once and starts no CUDA context.
 const Device& device_properties(int index);
 
+// The calling thread's CUDA context, which may be one that the caller has set, such as a green
+// context. A thread that has none, such as autograd's at first, gets the device's primary context.
+const void* current_context(const Device& device);
+
 // A stream of the current device.
 struct Stream {
   Device device;
+  const void* context;
   cudaStream_t handle;
 };
 

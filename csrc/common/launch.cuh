@@ -44,12 +44,12 @@ void launch(void (*kernel)(Params), const Params& params, LaunchShape shape, con
 
 // Lets the kernel have up to `bytes`, which must be the same in every call.
 template <auto Kernel>
-void reserve_shared_memory(int bytes, const Device& device) {
-  static std::atomic<bool> reserved[kMaxDevices];
-  if (reserved[device.index]) return;
+void reserve_shared_memory(int bytes, const Stream& stream) {
+  static std::atomic<const void*> reserved_in[kMaxDevices];
+  if (reserved_in[stream.device.index] == stream.context) return;
   check_cuda(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
              "reserving shared memory");
-  reserved[device.index] = true;
+  reserved_in[stream.device.index] = stream.context;
 }
 
 // Returns once all earlier work on the stream is complete and visible, and lets the next kernel

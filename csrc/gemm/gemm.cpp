@@ -34,14 +34,14 @@ void run_typed(DType dtype, std::span<const Args> problems, const Plan& plan,
 Shape shape_of(const LinearArgs& args) {
   Shape shape = shape_of(args.terms[0].a, args.terms[0].b);
   for (const Term& term : std::span(args.terms).subspan(1)) shape.k_blocks += k_blocks(term.a);
+  shape.float_out = args.out.dtype == DType::kFloat32;
   if (args.a_mask) shape.masking = Masking::kOperand;
   return with_low_rank(shape, args.low_rank);
 }
 
 Shape shape_of(const LiveArgs& args) {
-  Shape shape = shape_of(args.terms[0].a, args.terms[0].b);
+  Shape shape = shape_of(static_cast<const LinearArgs&>(args));
   shape.live_m = !args.extent.is_k;
-  shape.float_out = args.out.dtype == DType::kFloat32;
   return shape;
 }
 

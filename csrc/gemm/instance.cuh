@@ -15,7 +15,7 @@ template <class T, class Config, class Epilogue, class Args>
 void launch_tile(std::span<const Args> problems, const Plan& plan, const Stream& stream) {
   constexpr auto kernel = gemm_kernel<T, Config, Epilogue>;
   constexpr int kSharedBytes = sizeof(SharedStorage<Config, Epilogue::kStagingBytes>);
-  reserve_shared_memory<kernel>(kSharedBytes, stream.device);
+  reserve_shared_memory<kernel>(kSharedBytes, stream);
   KernelParams<Epilogue> params{plan.schedule};
   Setup setup{params.maps};
   for (size_t p = 0; p < problems.size(); ++p) {

@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "common/check.h"
-#include "gemm/planner.h"
+#include "gemm/cost.h"
 
 namespace xops::gemm {
 namespace {
@@ -33,7 +33,8 @@ Plan cached_plan(Kind kind, std::span<const Shape> shapes, int sm_count) {
   const std::lock_guard lock(cache.mutex);
   if (const auto found = cache.plans.find(key); found != cache.plans.end()) return found->second;
   if (cache.plans.size() == kCapacity) cache.plans.clear();
-  const Plan made = plan(kind, shapes, sm_count, cache.constraints[static_cast<int>(kind)]);
+  const Plan made =
+      plan(kind, shapes, sm_count, cache.constraints[static_cast<int>(kind)], Costs{});
   return cache.plans[key] = made;
 }
 
@@ -49,7 +50,7 @@ size_t next_launch_size(std::span<const Shape> shapes, int sm_count, bool frees_
   if (count <= 1 || time(0, count) < 200) return count;
   // Freeing memory before large results need it is worth a little time.
   double result_bytes = 0;
-  for (const Shape& shape : shapes) result_bytes += 2.0 * shape.m * shape.n;
+  for (const Shape& shape : shapes) result_bytes += shape.result_bytes();
   const double single_launch_penalty = frees_memory && result_bytes > (100 << 20) ? 1.04 : 1;
 
   double least[kMaxProblems + 1] = {};  // for the products from this one on

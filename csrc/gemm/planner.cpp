@@ -83,7 +83,7 @@ struct Sequence {
 };
 
 Plan evaluate(const Candidate& c, std::span<const Shape> shapes, int sm_count,
-              const Constraints& constraints) {
+              const Constraints& constraints, const Costs& costs) {
   Schedule schedule{.cluster = c.cluster, .problem_count = int(shapes.size())};
   const int workers = sm_count / c.cluster;
   double units = 0;
@@ -103,7 +103,7 @@ Plan evaluate(const Candidate& c, std::span<const Shape> shapes, int sm_count,
     const int p = order[i];
     Grid& grid = schedule.grids[p];
     if (i == 0 || depth(p) != depth(order[i - 1])) {
-      sequences[count++] = {next, 0, unit_time(c.kind, c.tile(), shapes[p], grid, busy)};
+      sequences[count++] = {next, 0, costs.unit_time(c.kind, c.tile(), shapes[p], grid, busy)};
     }
     sequences[count - 1].units += grid.units();
     grid.first_unit = next;
@@ -119,7 +119,7 @@ Plan evaluate(const Candidate& c, std::span<const Shape> shapes, int sm_count,
     for (const Sequence& s : std::span(sequences, count))
       dealer.deal(s.begin, s.units, s.unit_time, plan.schedule);
     plan.blocks = dealer.workers_needed() * c.cluster;
-    plan.microseconds = launch_time(c.kind, c.tile(), shapes, plan, busy, dealer.longest());
+    plan.microseconds = costs.launch_time(c.kind, c.tile(), shapes, plan, busy, dealer.longest());
     if (plan.microseconds < 0.995 * best.microseconds) best = plan;
   }
   return best;
@@ -141,7 +141,8 @@ void check_request(Kind kind, std::span<const Shape> shapes, int sm_count) {
   for (const Shape& s : shapes) {
     check(s.masking != Masking::kTerm || shapes.size() == 1, "a masked term must run alone");
     check(std::min({s.m, s.n, s.k_blocks}) > 0, "cannot plan an empty product");
-    check(std::max({s.m, s.n, s.k_blocks * kTileK / 2}) <= kMaxExtent,
+    // K is that of all terms together, and the ops check each.
+    check(std::max({s.m, s.n, s.k_blocks}) <= kMaxExtent,
           "a matrix dimension is above the limit of 2^28");
   }
   check(sm_count >= 2, "the planner needs at least two SMs");
@@ -149,7 +150,8 @@ void check_request(Kind kind, std::span<const Shape> shapes, int sm_count) {
 
 }  // namespace
 
-Plan plan(Kind kind, std::span<const Shape> shapes, int sm_count, const Constraints& constraints) {
+Plan plan(Kind kind, std::span<const Shape> shapes, int sm_count, const Constraints& constraints,
+          const Costs& costs) {
   check_request(kind, shapes, sm_count);
   const int64_t longest = std::ranges::max(shapes, {}, &Shape::k_blocks).k_blocks;
   const bool tile_is_forced = constraints.tile && size_t(*constraints.tile) < tiles(kind).size() &&
@@ -165,7 +167,7 @@ Plan plan(Kind kind, std::span<const Shape> shapes, int sm_count, const Constrai
         const double part_bytes = 4.0 * splits * shapes[0].m * shapes[0].n;
         if (kind == Kind::kLive && splits > 1 && part_bytes > kLivePartBytes) break;
         c.max_k_blocks = ceil_div(longest, splits);
-        const Plan candidate = evaluate(c, shapes, sm_count, constraints);
+        const Plan candidate = evaluate(c, shapes, sm_count, constraints, costs);
         if (!best || candidate.microseconds < best->microseconds) best = candidate;
         // Splitting further helps only while there are few units for each worker.
         const Schedule& s = candidate.schedule;

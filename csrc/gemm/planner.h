@@ -22,6 +22,7 @@ struct Shape {
   bool float_out = false;
   Masking masking = Masking::kNone;
 
+  double result_bytes() const { return (float_out ? 4.0 : 2.0) * m * n; }
   auto operator<=>(const Shape&) const = default;
 };
 
@@ -42,7 +43,10 @@ struct Plan {
   bool masked;  // takes the tile's second kernel
 };
 
-Plan plan(Kind kind, std::span<const Shape> shapes, int sm_count, const Constraints& constraints);
+struct Costs;
+
+Plan plan(Kind kind, std::span<const Shape> shapes, int sm_count, const Constraints& constraints,
+          const Costs& costs);
 
 // plan() under the constraints last set for `kind`, remembered for recent shapes. Thread-safe.
 Plan cached_plan(Kind kind, std::span<const Shape> shapes, int sm_count);

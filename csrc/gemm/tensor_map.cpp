@@ -1,26 +1,12 @@
 #include "gemm/tensor_map.h"
 
-#include <cudaTypedefs.h>
-
-#include "common/check.h"
+#include "common/driver.h"
 
 namespace xops::gemm {
-namespace {
-
-// Found at run time, so that the extension loads on machines without a driver.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  void* function = nullptr;
-  check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                              cudaEnableDefault, nullptr),
-             "looking for the driver's TMA support");
-  check(function, "the CUDA driver has no TMA support");
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
-
-}  // namespace
 
 CUtensorMap make_tensor_map(const Matrix& m, int box_rows) {
-  static const auto encode = find_encoder();
+  static const auto encode =
+      driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   check(row_major(m), "TMA cannot address this matrix");
   const int size = size_of(m.dtype);
   const cuuint64_t extents[] = {cuuint64_t(m.cols), cuuint64_t(m.rows)};

@@ -45,6 +45,7 @@ inline Activation to_activation(int64_t value) {
 // there too, since they leave a kernel nothing to do.
 template <class Result, class... Args>
 Result run_reference(const char* op, const Args&... args) {
+  count_call(Tier::kReference);
   std::array<StableIValue, sizeof...(Args)> stack{torch::stable::detail::from(args)...};
   const std::string name = std::string("xops::_reference_") + op;
   TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(name.c_str(), "", stack.data(), TORCH_ABI_VERSION));

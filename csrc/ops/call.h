@@ -50,10 +50,17 @@ class Call {
   DType dtype() const { return dtype_; }
   bool hopper() const { return hopper_; }
 
+  // Refuses sizes that this tier's matrix products cannot have.
+  void require_product_sizes(std::initializer_list<int64_t> sizes) const;
+
+  // For the status of a call into PyTorch that needs up to `bytes` of memory of its own.
+  void check_torch(int status, const char* action, int64_t bytes = 0) const;
+
   Tensor empty(const Sizes& sizes, DType dtype) const;
   Tensor empty(const Sizes& sizes, const Sizes& strides, DType dtype) const;
   // Every row has room for padded() elements, the last one too.
   Tensor empty_padded(const Sizes& sizes, DType dtype) const;
+  Tensor empty_int32() const;  // a scalar
 
   // A new tensor at the end of `results`, as a matrix.
   Matrix result(Tensors& results, const Sizes& sizes, DType dtype) {
@@ -85,17 +92,23 @@ class Call {
     return tensor ? rows(*tensor) : NumberedRows{};
   }
 
+  // The tensor itself if it is contiguous, and else a copy. It may have any dtype.
+  Tensor contiguous(const Tensor& tensor) const;
+
+  // Notes a tensor whose memory a matrix may lie in, as view() does.
+  void note_owner(const Tensor& tensor) { owners_.push_back(tensor); }
   // A tensor over the matrix's memory, for PyTorch's own kernels. A vector drops its one row.
   Tensor borrow(const Matrix& matrix, bool as_vector = false) const;
 
  private:
+  Tensor allocate(const Sizes& sizes, const Sizes& strides, int32_t shim_dtype) const;
   const Tensor& dense_copy(const Tensor& tensor);
 
   const torch::stable::accelerator::DeviceGuard guard_;
   Stream stream_;
   DType dtype_;
   bool hopper_;
-  Tensors kept_;
+  Tensors kept_, owners_;
   OptionalTensor pool_;
   int64_t pool_left_ = 0;
 };

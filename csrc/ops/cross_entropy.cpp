@@ -1,6 +1,4 @@
-// The linear cross-entropy. xops/_ops/cross_entropy.py documents the op.
-#include <torch/csrc/stable/ops.h>
-
+// The linear cross-entropy. xops/_ops/cross_entropy.py documents the ops.
 #include "ops/arguments.h"
 #include "ops/steps.h"
 #include "rowwise/loss.h"
@@ -11,12 +9,15 @@ namespace {
 using rowwise::LossChunk;
 using rowwise::Reduction;
 
-enum Wanted { kX = 1, kWeight = 2, kBias = 4 };
+enum Wanted { kX = 1, kWeight = 2, kBias = 4, kWeightLater = 8 };
 
 // A few roundings of a running total stay within the accuracy rule, and spare an fp32 copy of it.
 constexpr int64_t kMostNarrowChunks = 4;
 // Lifts the probabilities of a large vocabulary into fp16's normal range.
-constexpr float kHalfLift = 1 << 14;
+constexpr float kHalfLift = 1 << 15;
+// Each chunk makes a pass over the weight and its gradient, and a short chunk cannot hide that. So
+// a larger vocabulary than this gets more memory, and not shorter chunks.
+constexpr int64_t kMostCountedWords = 200'000, kMostCountedFrozenWords = 800'000;
 
 // As many slots as the workspace has room for, in equal chunks.
 int64_t chunk_slots(int64_t tokens, int64_t bytes_for_each, int64_t workspace) {
@@ -43,14 +44,17 @@ void store_logits(Call& call, Steps& steps, const LossChunk& c, const Matrix& we
 // Fills the chunk's losses and, for a gradient, its logits' matrix and scales.
 void through_softmax(Call& call, Steps& steps, LossChunk& c, const Matrix& weight, bool fused) {
   const int size = c.live.size;
-  c.x = call.scratch(size, weight.cols, call.dtype());
-  if (c.wants_gradient || !fused) c.logits = call.scratch(size, weight.rows, call.dtype());
+  const bool is_kept = bool(c.logits);
+  if (!is_kept) {
+    c.x = call.scratch(size, weight.cols, call.dtype());
+    if (c.wants_gradient || !fused) c.logits = call.scratch(size, weight.rows, call.dtype());
+  }
   c.labels = call.array<int>(size);
   if (fused) c.label_logits = call.array<float>(size);
   if (c.wants_gradient) {
     c.scales = call.array<float>(size);
     c.narrow_scales = call.scratch(1, size, call.dtype());
-    c.granule = call.hopper() ? gemm::kTileK : size;
+    c.granule = call.hopper() && !is_kept ? gemm::kTileK : size;
   }
   rowwise::gather_tokens(c, call.stream());
   if (fused) {
@@ -61,6 +65,14 @@ void through_softmax(Call& call, Steps& steps, LossChunk& c, const Matrix& weigh
     store_logits(call, steps, c, weight);
     rowwise::finish_logits(c, call.stream());
   }
+}
+
+// The weight's gradient from the rows of x, or the bias's from the scales.
+void sum_over_tokens(Steps& steps, const Matrix& dlogits, const Matrix& rows, const Live& live,
+                     const Matrix& total) {
+  steps.live_linear(
+      {{.terms = {{dlogits.t(), rows.t()}}, .out = total, .accumulate = live.first > 0},
+       {live, true}});
 }
 
 Tensors forward(Tensor x, Tensor weight, OptionalTensor bias, Tensor target, OptionalTensor dlosses,
@@ -80,11 +92,11 @@ Tensors forward(Tensor x, Tensor weight, OptionalTensor bias, Tensor target, Opt
                                   workspace);
   }
   require(!dlosses || dlosses->scalar_type() == ScalarType::Float);
-  check(std::max({t, d, v}) <= gemm::kMaxExtent, "T, D or V is above the limit of 2^28");
-  if (!target.is_contiguous()) target = torch::stable::contiguous(target);
-  if (dlosses && !dlosses->is_contiguous()) dlosses = torch::stable::contiguous(*dlosses);
 
   Call call(x);
+  check_limit(std::max({t, d, v}), gemm::kMaxExtent, "T, D or V", "2^28");
+  target = call.contiguous(target);
+  if (dlosses) dlosses = call.contiguous(*dlosses);
   const DType dtype = call.dtype();
   const bool half = dtype == DType::kFloat16, reduces = Reduction(reduction) != Reduction::kNone;
   const bool mean = Reduction(reduction) == Reduction::kMean;
@@ -92,9 +104,10 @@ Tensors forward(Tensor x, Tensor weight, OptionalTensor bias, Tensor target, Opt
   const bool fused = call.hopper() && smoothing == 0 && !(half && wanted);
   const bool lifted = half && reduces && wanted;
   const int logit_copies = (wanted || !fused) + needs_dense_logits(call, bias.has_value(), v);
-  const int64_t logit_bytes = logit_copies * size_of(dtype) * padded(v);
-  const int64_t chunk =
-      chunk_slots(t, logit_bytes + v / 16 + (size_of(dtype) + 4) * padded(d), workspace);
+  const int64_t words = std::min(v, wanted & kWeight ? kMostCountedWords : kMostCountedFrozenWords);
+  const int64_t token_bytes =
+      logit_copies * size_of(dtype) * padded(words) + words / 16 + (size_of(dtype) + 4) * padded(d);
+  const int64_t chunk = wanted & kWeightLater ? t : chunk_slots(t, token_bytes, workspace);
 
   Tensors results{call.empty(reduces ? Sizes{} : token_sizes, DType::kFloat32),
                   call.empty({}, DType::kFloat32)};
@@ -111,19 +124,30 @@ Tensors forward(Tensor x, Tensor weight, OptionalTensor bias, Tensor target, Opt
     narrowings.push_back({wide, std::exchange(total, wide)});
   }
 
+  Matrix kept_logits, kept_x;
+  if (wanted & kWeightLater) {
+    kept_logits = call.view(results.emplace_back(call.empty_padded({t, v}, dtype)));
+    kept_x = call.view(results.emplace_back(call.empty_padded({t, d}, dtype)));
+    results.push_back(call.empty_int32());
+  }
+
   int* const slots = call.array<int>(t + 1);
-  const rowwise::Tokens tokens{int(t), data<int64_t>(target), slots, slots + t,
+  const rowwise::Tokens tokens{int(t), data<int64_t>(target), slots,
+                               kept_x ? data<int>(results.back()) : slots + t,
                                reduces ? call.array<float>(t) : data<float>(results[0])};
-  const LossChunk common{.tokens = tokens,
-                         .all_x = call.view(x),
-                         .weight = call.view(weight),
-                         .bias = call.view(bias),
-                         .map = {float(scale), float(cap)},
-                         .smoothing = float(smoothing),
-                         .multiplier = lifted ? kHalfLift / std::max<float>(1, std::abs(scale)) : 1,
-                         .dlosses = dlosses ? data<float>(*dlosses) : nullptr,
-                         .mean = mean && !lifted,
-                         .wants_gradient = wanted != 0};
+  const LossChunk common{
+      .tokens = tokens,
+      .all_x = call.view(x),
+      .weight = call.view(weight),
+      .bias = call.view(bias),
+      .map = {float(scale), float(cap)},
+      .smoothing = float(smoothing),
+      .multiplier = lifted ? kHalfLift / std::max<float>(1e-20, std::abs(scale)) : 1,
+      .dlosses = dlosses ? data<float>(*dlosses) : nullptr,
+      .mean = mean && !lifted,
+      .x = kept_x,
+      .logits = kept_logits,
+      .wants_gradient = wanted != 0};
   rowwise::sort_tokens(tokens, ignore_index, v, call.stream());
 
   with_steps(call, [&](Steps& steps) {
@@ -137,13 +161,8 @@ Tensors forward(Tensor x, Tensor weight, OptionalTensor bias, Tensor target, Opt
         steps.live_linear({{{{c.logits, w.t()}}, rows}, {c.live}});
         rowwise::scatter_tokens(c, rows, dx, call.stream());
       }
-      const Matrix others[] = {c.x.t(), c.narrow_scales};
-      for (int i = 0; i < 2; ++i) {
-        if (!totals[i]) continue;
-        steps.live_linear(
-            {{.terms = {{c.logits.t(), others[i]}}, .out = totals[i], .accumulate = first > 0},
-             {c.live, true}});
-      }
+      if (totals[0]) sum_over_tokens(steps, c.logits, c.x, c.live, totals[0]);
+      if (totals[1]) sum_over_tokens(steps, c.logits, c.narrow_scales.t(), c.live, totals[1]);
     });
   });
   rowwise::copy(narrowings, call.stream());
@@ -153,8 +172,28 @@ Tensors forward(Tensor x, Tensor weight, OptionalTensor bias, Tensor target, Opt
   return results;
 }
 
+Tensor weight_gradient(Tensor dlogits, Tensor rows, Tensor count, bool in_float) {
+  require(dlogits.dim() == 2 && rows.dim() == 2 && count.scalar_type() == ScalarType::Int);
+  const int64_t t = dlogits.size(0), v = dlogits.size(1), d = rows.size(1);
+  require_like(dlogits, rows, {t, d});
+  require_beside(dlogits, count, {});
+  if (tier_for(rows) == Tier::kReference || std::min({t, d, v}) == 0)
+    return run_reference<Tensor>("cross_entropy_weight_gradient", dlogits, rows, count, in_float);
+  Call call(rows);
+  const bool widens = in_float || call.dtype() == DType::kFloat16;
+  const Tensor result = call.empty({v, d}, widens ? DType::kFloat32 : call.dtype());
+  with_steps(call, [&](Steps& steps) {
+    sum_over_tokens(steps, steps.operand(call.view(dlogits)), steps.operand(call.view(rows)),
+                    {data<int>(count), 0, int(t)}, call.view(result));
+  });
+  return result;
+}
+
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(xops, CUDA, m) { m.impl("cross_entropy_forward", TORCH_BOX(&forward)); }
+STABLE_TORCH_LIBRARY_IMPL(xops, CUDA, m) {
+  m.impl("cross_entropy_forward", TORCH_BOX(&forward));
+  m.impl("cross_entropy_weight_gradient", TORCH_BOX(&weight_gradient));
+}
 
 }  // namespace xops

@@ -41,6 +41,7 @@ void through_projections(Call& call, Steps& steps, const Chunk& c, Gradients& gr
   const auto want = [&](Input input, const gemm::LinearArgs& args) {
     if (!grads.wants(input)) return;
     products[count] = args;
+    products[count].out.dtype = grads.target_dtype(input);
     inputs[count++] = input;
   };
   const bool add = c.index > 0;
@@ -118,6 +119,7 @@ Tensors backward(Tensor dy, OptionalTensor saved, OptionalTensor x, OptionalTens
   }
 
   Call call(dy);
+  if (saved) call.note_owner(*saved);
   return with_steps(call, [&](Steps& steps) {
     const DType dtype = call.dtype();
     const int64_t chunk = recompute ? recomputed_chunk(t, d, h) : t;

@@ -22,8 +22,9 @@ Tensors forward(Tensor x, Tensor w1, OptionalTensor w2, Tensor w3, OptionalTenso
   Call call(x);
   const DType dtype = call.dtype();
   const int64_t t = x.numel() / d;
+  call.require_product_sizes({t, d, h, o});
   Tensors results{call.empty(with_width(x, o), dtype)};
-  if (planes > 0) results.push_back(call.empty_padded({planes, t, h}, dtype));
+  if (planes > 0) call.note_owner(results.emplace_back(call.empty_padded({planes, t, h}, dtype)));
   const Matrix u = adapters ? call.result(results, {t, adapters.width()}, dtype) : Matrix{};
   with_steps(call, [&](Steps& steps) {
     const Matrix input = call.view(x), output = call.view(results[0]), bias = call.view(b3);

@@ -14,7 +14,7 @@ Gradients::Gradients(Call& call, Request request) : call_(call), request_(std::m
   const bool widened = request_.wide_h != request_.h;
   if (request_.chunks == 1 && !widened) return;
   for (const Input input : kParameters) {
-    const bool is_float = call.dtype() == DType::kFloat32 || request_.in_float & bit(owner(input));
+    const bool is_float = target_dtype(input) == DType::kFloat32;
     if (!wants(input) || (is_float && !is_bias(input) && !widened)) continue;
     const Sizes shape = sizes(input, request_.wide_h);
     detours_[input] =
@@ -25,6 +25,14 @@ Gradients::Gradients(Call& call, Request request) : call_(call), request_(std::m
 Matrix Gradients::target(Input input, int64_t chunk) {
   if (!detours_[input]) return result(input);
   return is_bias(input) ? detours_[input].slice_rows(chunk, 1) : detours_[input];
+}
+
+DType Gradients::target_dtype(Input input) const {
+  return detours_[input] ? DType::kFloat32 : result_dtype(input);
+}
+
+DType Gradients::result_dtype(Input input) const {
+  return request_.in_float & bit(owner(input)) ? DType::kFloat32 : call_.dtype();
 }
 
 Tensors Gradients::finish() {
@@ -61,10 +69,8 @@ Matrix Gradients::result(Input input) {
   const Input whole = owner(input);
   const bool halved = request_.packed && (whole == kW1 || whole == kB1);
   const int64_t h = request_.h;
-  if (!tensors_[whole]) {
-    const DType dtype = request_.in_float & bit(whole) ? DType::kFloat32 : call_.dtype();
-    tensors_[whole] = call_.empty(sizes(whole, halved ? 2 * h : h), dtype);
-  }
+  if (!tensors_[whole])
+    tensors_[whole] = call_.empty(sizes(whole, halved ? 2 * h : h), result_dtype(whole));
   const Matrix matrix = call_.view(tensors_[whole]);
   if (!halved) return matrix;
   const int64_t first = input == whole ? 0 : h;

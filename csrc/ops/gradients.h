@@ -32,12 +32,14 @@ class Gradients {
 
   // Where the chunk's part of the gradient goes, or nothing. For x, that of all tokens.
   Matrix target(Input input, int64_t chunk);
+  DType target_dtype(Input input) const;  // known before anything is allocated
 
   Tensors finish();
 
  private:
   Input owner(Input input) const;
   Sizes sizes(Input input, int64_t h) const;
+  DType result_dtype(Input input) const;
   Matrix result(Input input);
 
   Call& call_;

@@ -1,5 +1,6 @@
 #include "ops/low_rank.h"
 
+#include <cmath>
 #include <utility>
 
 namespace xops {
@@ -18,7 +19,10 @@ LowRankSteps::LowRankSteps(Call& call, Steps& steps, const Adapters& adapters, i
       adapters_(adapters.of(projection, outputs.size())),
       seed_(adapters.seed()),
       inputs_(inputs),
-      drops_(std::ranges::any_of(adapters_, &Adapter::threshold)) {
+      drops_(std::ranges::any_of(adapters_, &Adapter::threshold)),
+      scales_late_(std::ranges::any_of(adapters_, [&](const Adapter& adapter) {
+        return has_late_scale(adapter) || (drops_ && call.dtype() == DType::kFloat16);
+      })) {
   if (adapters_.empty()) return;
   call.pool_scratch();
   for (const int64_t width : outputs) projections_.push_back({adapters.of(projection++), width});
@@ -46,6 +50,30 @@ Matrix LowRankSteps::stack_a(const Matrix& to, float factor) {
   return to;
 }
 
+bool LowRankSteps::has_late_scale(const Adapter& adapter) const {
+  return call_.dtype() == DType::kFloat16 && std::abs(adapter.scale) < 1;
+}
+
+void LowRankSteps::copy_b(const Adapter& adapter, const Matrix& to) {
+  steps_.copy(call_.view(adapter.b), to, has_late_scale(adapter) ? 1 : adapter.scale);
+}
+
+Matrix LowRankSteps::scaled_late(const Matrix& from, float factor) {
+  steps_.flush();  // `from` may itself be a copy that is still waiting
+  const Matrix to = narrow(from.rows, adapters_, true, call_.dtype());
+  for (const Adapter& adapter : adapters_) {
+    steps_.copy(columns(from, {&adapter, 1}), columns(to, {&adapter, 1}),
+                factor * (has_late_scale(adapter) ? adapter.scale : 1));
+  }
+  return to;
+}
+
+void LowRankSteps::prepare_term_u() {
+  const bool has_terms =
+      std::ranges::any_of(projections_, [](const Projection& p) { return bool(p.b); });
+  term_u_ = scales_late_ && has_terms ? scaled_late(u_) : u_;
+}
+
 void LowRankSteps::prepare_reduce() {
   if (adapters_.empty()) return;
   a_ = stack_a(narrow(inputs_, adapters_, false, call_.dtype()), 1);
@@ -63,7 +91,7 @@ void LowRankSteps::prepare_terms(std::span<const Matrix> weights, bool together)
       if (p.adapters.empty() || adapter.projection != p.adapters[0].projection)
         steps_.zero(to);
       else
-        steps_.copy(call_.view(adapter.b), to, adapter.scale);
+        copy_b(adapter, to);
     }
   }
 }
@@ -71,7 +99,7 @@ void LowRankSteps::prepare_terms(std::span<const Matrix> weights, bool together)
 void LowRankSteps::prepare_backward(const Matrix& dx_weight) {
   if (dx_weight && !adapters_.empty()) {
     dx_a_ = stack_a(narrow(inputs_, adapters_, steps_.is_row_major(dx_weight.t()), call_.dtype()),
-                    drops_ ? 1 / gemm::kMaskedFactor : 1);
+                    drops_ && !scales_late_ ? 1 / gemm::kMaskedFactor : 1);
   }
   if (std::ranges::any_of(adapters_, &Adapter::wants_a))
     da_sum_ = narrow(inputs_, adapters_, call_.hopper(), DType::kFloat32);
@@ -80,10 +108,8 @@ void LowRankSteps::prepare_backward(const Matrix& dx_weight) {
       p.db_sum = narrow(p.outputs, p.adapters, true, DType::kFloat32);
     if (p.adapters.empty() || !(dx_a_ || da_sum_)) continue;
     p.deep_b = narrow(p.outputs, p.adapters, false, call_.dtype());
-    for (const Adapter& adapter : p.adapters) {
-      steps_.copy(call_.view(adapter.b), columns(p.deep_b, {&adapter, 1}, p.adapters),
-                  adapter.scale);
-    }
+    for (const Adapter& adapter : p.adapters)
+      copy_b(adapter, columns(p.deep_b, {&adapter, 1}, p.adapters));
   }
 }
 
@@ -91,6 +117,7 @@ void LowRankSteps::begin_chunk(int64_t first_token, const Matrix& u, bool reduce
   if (adapters_.empty()) return;
   first_token_ = first_token;
   u_ = u.slice_cols(adapters_[0].first, width_of(adapters_));
+  if (!reduces) prepare_term_u();
   if (!drops_ || !(reduces || dx_a_ || da_sum_)) return;
   masks_ = {{nullptr, int(ceil_div(u.rows, Mask::kSide)), int(ceil_div(inputs_, Mask::kSide))}};
   masks_.words = call_.array<uint32_t>(adapters_.size() * masks_.size() + masks_.slack());
@@ -125,17 +152,19 @@ void LowRankSteps::reduce(const Matrix& x) {
   add_products(x, false, a_, u_, products);
   steps_.in_batches(products);
   steps_.complete(u_);
+  prepare_term_u();
 }
 
 gemm::LowRank LowRankSteps::term(int index) const {
   if (adapters_.empty() || !projections_[index].b) return {};
   const Projection& p = projections_[index];
-  return {{together_ ? u_ : columns(u_, p.adapters), p.b}};
+  return {{together_ ? term_u_ : columns(term_u_, p.adapters), p.b}};
 }
 
 gemm::LowRank LowRankSteps::backward(std::span<const Matrix> dys) {
   if (adapters_.empty()) return {};
-  if (dx_a_ || da_sum_) v_ = narrow(u_.rows, adapters_, true, call_.dtype());
+  if (dx_a_ || da_sum_)
+    v_ = narrow(u_.rows, adapters_, true, scales_late_ ? DType::kFloat32 : call_.dtype());
   std::vector<gemm::LinearArgs> products;
   for (size_t i = 0; i < projections_.size(); ++i) {
     const Projection& p = projections_[i];
@@ -149,7 +178,12 @@ gemm::LowRank LowRankSteps::backward(std::span<const Matrix> dys) {
   }
   steps_.in_batches(products);
   steps_.complete(v_);
-  return dx_a_ ? gemm::LowRank{{v_, dx_a_}, masks_} : gemm::LowRank{};
+  Matrix term_v = v_;
+  if (scales_late_ && v_) {
+    const Matrix wide = std::exchange(v_, scaled_late(v_));
+    term_v = drops_ && dx_a_ ? scaled_late(wide, 1 / gemm::kMaskedFactor) : v_;
+  }
+  return dx_a_ ? gemm::LowRank{{term_v, dx_a_}, masks_} : gemm::LowRank{};
 }
 
 void LowRankSteps::add_other_products(const Matrix& x, std::vector<gemm::LinearArgs>& products) {

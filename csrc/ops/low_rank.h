@@ -5,6 +5,9 @@
 //   backward  v = dy B             dx += v A     likewise, with dropout on that product
 //             dB = dy' u           dA = v' dropout(x)
 // The products of the left column and the last row are thin, and take the time of reading x or dy.
+//
+// An adapter's scale goes into the copies of its B. But B begins near zero, and a scale below 1
+// would push it out of fp16's range. There it is a "late" scale, which goes into u and v.
 #pragma once
 
 #include "ops/adapters.h"
@@ -47,7 +50,7 @@ class LowRankSteps {
   struct Projection {
     std::span<const Adapter> adapters;
     int64_t outputs;
-    Matrix b, deep_b;  // scaled; the second is contiguous along the outputs
+    Matrix b, deep_b;  // the second is contiguous along the outputs
     Matrix db_sum;     // fp32
   };
 
@@ -63,6 +66,11 @@ class LowRankSteps {
   // Scratch memory with the columns of some adapters.
   Matrix narrow(int64_t rows, std::span<const Adapter> some, bool row_major, DType dtype);
   Matrix stack_a(const Matrix& to, float factor);
+  bool has_late_scale(const Adapter& adapter) const;
+  void copy_b(const Adapter& adapter, const Matrix& to);
+  // A copy of u or v in the call's dtype, times each adapter's late scale and this factor.
+  Matrix scaled_late(const Matrix& from, float factor = 1);
+  void prepare_term_u();
 
   Call& call_;
   Steps& steps_;
@@ -70,12 +78,13 @@ class LowRankSteps {
   const int64_t* const seed_;
   const int64_t inputs_;
   const bool drops_;
+  const bool scales_late_;  // some scale, or the factor of dx's masked term
   std::vector<Projection> projections_;
   bool together_ = false;
   Matrix a_, dx_a_, da_sum_;  // all transposed, and the last in fp32
 
   int64_t first_token_ = 0;
-  Matrix u_, v_;
+  Matrix u_, term_u_, v_;
   std::vector<gemm::LinearArgs> postponed_;
   gemm::TermMasks masks_;
 };

@@ -12,6 +12,7 @@ Tensors forward(Tensor a, Tensor b) {
     return run_reference<Tensors>("operand_sum_forward", a, b);
   }
   Call call(a);
+  call.require_product_sizes({a.size(0), a.size(1), b.size(1)});
   const Tensors results{call.empty({a.size(0), b.size(1)}, call.dtype()),
                         call.empty({a.size(0)}, call.dtype())};
   with_steps(call, [&](Steps& steps) {

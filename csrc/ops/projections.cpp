@@ -33,6 +33,7 @@ Tensors forward(Tensor x, Tensors weights, OptionalTensor b1, OptionalTensor b2,
                                   factors);
   }
   Call call(x);
+  call.require_product_sizes({token_count(x), d, std::ranges::max(widths)});
   Tensors results;
   with_steps(call, [&](Steps& steps) {
     LowRankSteps low_rank(call, steps, adapters, 0, d, widths);

@@ -17,8 +17,8 @@ bool require_fit(const Tensor& x, const OptionalTensor& weight, double eps, doub
 rowwise::Norm describe(Call& call, const Tensor& x, const OptionalTensor& weight, double eps,
                        double offset) {
   const int64_t width = x.sizes().back(), rows = x.numel() / width;
-  check(std::max(rows, width) <= kMaxRowExtent,
-        "the norm's width or number of rows is above the limit of 2^30 - 1");
+  check_limit(std::max(rows, width), kMaxRowExtent, "the norm's width or number of rows",
+              "2^30 - 1");
   return {call.rows(x), int(rows), int(width), call.view(weight), float(eps), float(offset)};
 }
 

@@ -15,8 +15,10 @@ bool require_fit(const Tensor& q, const Tensor& k, const Tensor& cos, const Tens
   require_beside(q, cos, {cos.size(0) == 1 ? 1 : sizes[0], sizes[2], rotary});
   require_like(cos, sin, sizes_of(cos));
   require(rotary % 2 == 0 && rotary <= sizes[3]);
-  return tier_for(q) != Tier::kReference && kernel_dtype(cos.scalar_type()) && rotary > 0 &&
-         q.numel() + k.numel() > 0;
+  if (tier_for(q) == Tier::kReference || !kernel_dtype(cos.scalar_type())) return false;
+  check_limit(std::max(std::ranges::max(sizes), k.size(1)), kMaxRowExtent, "a dimension of q or k",
+              "2^30 - 1");
+  return rotary > 0 && q.numel() + k.numel() > 0;
 }
 
 // A tensor [B, heads, S, width], or [B, S, width] for all heads.
@@ -32,8 +34,6 @@ Rows rows_of(const Tensor& tensor) {
 void rotate(const Call& call, const Tensor& q, const Tensor& k, const Tensor& cos,
             const Tensor& sin, const Tensors& to, bool interleaved, bool backward) {
   const Sizes sizes = sizes_of(q);
-  check(std::max(std::ranges::max(sizes), k.size(1)) <= kMaxRowExtent,
-        "a dimension of q or k is above the limit of 2^30 - 1");
   rowwise::rope({{rows_of(q), rows_of(k)},
                  {rows_of(to[0]), rows_of(to[1])},
                  {int(sizes[1]), int(k.size(1))},

@@ -69,10 +69,15 @@ void Steps::in_batches(std::span<const gemm::LinearArgs> problems) {
 void Steps::sum_columns(const Matrix& matrix, const Matrix& sums) {
   flush();
   Tensor out = call_.borrow(sums, true);
+  const Tensor from = call_.borrow(matrix);
   const int64_t rows = 0;
-  torch::stable::sum_out(out, call_.borrow(matrix),
-                         torch::headeronly::IntHeaderOnlyArrayRef(&rows, 1), false,
-                         scalar_type(sums.dtype));
+  try {
+    torch::stable::sum_out(out, from, torch::headeronly::IntHeaderOnlyArrayRef(&rows, 1), false,
+                           scalar_type(sums.dtype));
+  } catch (const std::runtime_error&) {
+    // PyTorch's partial sums take no more room than the matrix would in fp32.
+    call_.check_torch(AOTI_TORCH_FAILURE, "summing columns", 4 * matrix.rows * matrix.cols);
+  }
 }
 
 }  // namespace xops

@@ -123,6 +123,7 @@ class PortableSteps final : public Steps {
   bool can_read(const Matrix& matrix) const override;
   void in_slices(const gemm::LinearArgs& args);
   void product(const gemm::LinearArgs& args);
+  void multiply(const gemm::Term& term, const Matrix& addend, const Matrix& out);
   Matrix dropped(const Matrix& a, const gemm::OperandMask& mask);
   void add_apart(const gemm::LowRank& term, const Matrix& out);
 };

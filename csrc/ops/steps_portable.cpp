@@ -2,6 +2,7 @@
 
 #include "common/check.h"
 #include "ops/steps.h"
+#include "ops/widening.h"
 
 namespace xops {
 
@@ -44,38 +45,16 @@ void PortableSteps::gate_up_grad(const gemm::GateUpGradArgs& args, Activation ac
 
 void PortableSteps::linear(std::span<const gemm::LinearArgs> problems) {
   flush();
-  for (const gemm::LinearArgs& wanted : problems) {
-    if (wanted.a_sum) sum_columns(wanted.terms[0].a.t(), wanted.a_sum);
-    const bool bare = !wanted.bias && !wanted.terms[1].a && !wanted.low_rank.a;
-    if (wanted.out.dtype == call_.dtype() || (bare && !wanted.accumulate)) {
-      product(wanted);
-      continue;
-    }
-    // cuBLAS widens a result to fp32 only when nothing is added to it.
-    gemm::LinearArgs args = wanted;
-    args.out =
-        call_.scratch(wanted.out.rows, wanted.out.cols, bare ? DType::kFloat32 : call_.dtype());
-    args.accumulate = false;
-    args.low_rank = {};
+  for (const gemm::LinearArgs& args : problems) {
+    if (args.a_sum) sum_columns(args.terms[0].a.t(), args.a_sum);
     product(args);
-    if (wanted.accumulate) {
-      check(bare, "only a bare product can be accumulated");
-      const rowwise::Sum add{args.out, 1, 0, wanted.out, true};
-      rowwise::sum({&add, 1}, call_.stream());
-    } else {
-      const rowwise::Copy widen{args.out, wanted.out};
-      rowwise::copy({&widen, 1}, call_.stream());
-    }
-    call_.release(args.out);
-    if (wanted.low_rank.a) add_apart(wanted.low_rank, wanted.out);
   }
 }
 
 // cuBLAS has to know its sizes, so the dead rows are computed too.
 void PortableSteps::live_linear(const gemm::LiveArgs& args) { in_slices(args); }
 
-// Cuts the odd remainder off a long, contiguous dimension, for the reason at hidden_width(), and
-// bounds the fp32 matrix that linear() accumulates from.
+// Cuts the odd remainder off a long, contiguous dimension, for the reason at hidden_width().
 void PortableSteps::in_slices(const gemm::LinearArgs& args) {
   const auto [a, b] = args.terms[0];
   const bool narrow = a.dtype != DType::kFloat32, widens = args.out.dtype != a.dtype;
@@ -88,9 +67,8 @@ void PortableSteps::in_slices(const gemm::LinearArgs& args) {
       in_slices(part);
     }
   };
-  const bool too_large = widens && args.accumulate && a.rows > 16 && a.rows * b.rows > 1 << 25;
-  if (too_large || (a.row_stride == 1 && is_odd(a.rows))) {
-    in_two(a.rows, a.rows / (too_large ? 16 : 8) * 8, [](auto& part, auto& term, auto... range) {
+  if (a.row_stride == 1 && is_odd(a.rows)) {
+    in_two(a.rows, a.rows / 8 * 8, [](auto& part, auto& term, auto... range) {
       term.a = term.a.slice_rows(range...);
       part.out = part.out.slice_rows(range...);
     });
@@ -117,17 +95,32 @@ Matrix PortableSteps::dropped(const Matrix& a, const gemm::OperandMask& mask) {
   return mask.transposed ? to.t() : to;
 }
 
-// For a term with masks, or a result that is wider than the product.
+// For a term with masks.
 void PortableSteps::add_apart(const gemm::LowRank& term, const Matrix& out) {
   const Matrix part = call_.scratch(out.rows, out.cols, call_.dtype());
   const gemm::TermMasks& masks = term.masks;
   for (int n = 0, first = 0; first < term.a.cols; ++n) {
-    const int depth = (masks ? masks.ends[n] * gemm::kRankStep : term.a.cols) - first;
+    const int depth = masks.ends[n] * gemm::kRankStep - first;
     product({{{term.a.slice_cols(first, depth), term.b.slice_cols(first, depth)}}, part});
-    rowwise::drop({part, out, masks.nth(n), masks ? gemm::kMaskedFactor : 1}, call_.stream());
+    rowwise::drop({part, out, masks.nth(n), gemm::kMaskedFactor}, call_.stream());
     first += depth;
   }
   call_.release(part);
+}
+
+// `addend` is absent, a bias or `out` itself.
+void PortableSteps::multiply(const gemm::Term& term, const Matrix& addend, const Matrix& out) {
+  const bool has_bias = addend && addend.data != out.data;
+  if (out.dtype != call_.dtype()) {
+    check(!has_bias, "a product with a bias cannot be widened");
+    return widening_product(call_, term.a, term.b, out, bool(addend));
+  }
+  const Tensor a = call_.borrow(term.a), b = call_.borrow(term.b.t()), to = call_.borrow(out);
+  const Tensor added = has_bias ? call_.borrow(addend, true) : to;
+  call_.check_torch(addend
+                        ? aoti_torch_cuda_addmm_out(to.get(), added.get(), a.get(), b.get(), 1, 1)
+                        : aoti_torch_cuda_mm_out(to.get(), a.get(), b.get()),
+                    "multiplying matrices");
 }
 
 void PortableSteps::product(const gemm::LinearArgs& args) {
@@ -136,23 +129,11 @@ void PortableSteps::product(const gemm::LinearArgs& args) {
   if (args.a_mask) terms[0].a = dropped(terms[0].a, args.a_mask);
   if (!args.low_rank.masks) terms.back() = args.low_rank;
 
-  const Tensor out = call_.borrow(args.out);
-  OptionalTensor addend;
-  if (args.accumulate) addend = out;
-  if (args.bias) addend = call_.borrow(args.bias, true);
+  Matrix addend = args.bias ? args.bias : args.accumulate ? args.out : Matrix{};
   for (const gemm::Term& term : terms) {
     if (!term.a) continue;
-    const Tensor a = call_.borrow(term.a), b = call_.borrow(term.b.t());
-    if (addend) {
-      TORCH_ERROR_CODE_CHECK(
-          aoti_torch_cuda_addmm_out(out.get(), addend->get(), a.get(), b.get(), 1, 1));
-    } else if (args.out.dtype == call_.dtype()) {
-      TORCH_ERROR_CODE_CHECK(aoti_torch_cuda_mm_out(out.get(), a.get(), b.get()));
-    } else {
-      TORCH_ERROR_CODE_CHECK(
-          aoti_torch_cuda_mm_dtype_out(out.get(), a.get(), b.get(), aoti_torch_dtype_float32()));
-    }
-    addend = out;
+    multiply(term, addend, args.out);
+    addend = args.out;
   }
   if (args.a_mask) call_.release(terms[0].a);
   if (args.low_rank.masks) add_apart(args.low_rank, args.out);

@@ -8,6 +8,8 @@
 namespace xops::rowwise {
 
 inline constexpr int kLargestBlock = 1024;
+// A row's scale multiplies x, and must leave that room in bf16's range.
+inline constexpr float kLeastScale = 0x1p-48f;
 
 // Replaces each element of a padded row by f(column, element). The padding goes along.
 template <class T, class F>
@@ -150,7 +152,7 @@ struct ExponentialParams {
 };
 
 // The stored row is already the gradient up to a scale, except at the label. So this kernel touches
-// one element of it, unless some tile had to take a base of its own.
+// one element of it, unless some tile had to take a base of its own, or the scale is too small.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 3)
     finish_exponentials_kernel(const __grid_constant__ ExponentialParams p) {
@@ -174,18 +176,23 @@ __global__ void __launch_bounds__(kThreads, 3)
                                           : (others.base - label_logit) + logf(sum));
   if (!c.wants_gradient) return;
 
-  if (others.base != usual) {
+  // A power of two, so that it rounds nothing, which brings the row's sum near 1.
+  const float weight = row.weight();
+  const float shrink =
+      weight != 0 && fabsf(weight) < kLeastScale * sum ? scalbnf(1, -ilogbf(sum)) : 1;
+  if (others.base != usual || shrink != 1) {
     map_row<T>(c.logits, row.slot, [&](uint32_t col, float e) {
-      return e * exponential<T>(partial(p.tile_cols.take(col)).base - others.base);
+      return e * shrink * exponential<T>(partial(p.tile_cols.take(col)).base - others.base);
     });
     __syncthreads();
   }
   const SoftCap<T> cap(c.map.cap);
-  const float at_label = -others.sum * (cap ? cap.slope(label_logit) : 1);
+  const float at_label = -others.sum * shrink * (cap ? cap.slope(label_logit) : 1);
   const T rounded = from_float<T>(at_label);
   if (threadIdx.x == 0) *c.logits.at<T>(row.slot, c.labels[row.slot]) = rounded;
   // The label's element is the row's largest, so the scale makes up for its rounding.
-  const float scale = row.weight() / sum * (at_label < -1e-30f ? at_label / to_float(rounded) : 1);
+  const float scale =
+      weight / (sum * shrink) * (at_label < -1e-30f ? at_label / to_float(rounded) : 1);
   row.set_scale(scale);
   map_row<T>(c.x, row.slot, [&](int, float x) { return x * scale; });
 }

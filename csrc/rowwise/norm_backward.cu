@@ -169,7 +169,7 @@ void norm_backward(const NormGradArgs& args, const Stream& stream) {
   const NormLayout layout = layout_of(args);
   layout.with_config(args.x.dtype, [&]<class Config>(Config) {
     constexpr auto kernel = norm_backward_kernel<Config>;
-    reserve_shared_memory<kernel>(Gains<Config>::shared_bytes(kLargestTeam), stream.device);
+    reserve_shared_memory<kernel>(Gains<Config>::shared_bytes(kLargestTeam), stream);
     const int blocks = blocks_for(args.rows, layout, stream.device);
     launch(kernel, layout.params(args),
            {blocks, layout.threads(), Gains<Config>::shared_bytes(layout.team)}, stream);

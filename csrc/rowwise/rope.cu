@@ -128,7 +128,7 @@ void rope(const RopeArgs& a, const Stream& stream) {
     const int lanes = rotating + (in_place ? 0 : ceil_div(a.width - a.rotary, kN));
     const int groups = ceil_div(a.heads[0] + a.heads[1], kHeadsInThread);
     const int64_t threads = int64_t{a.batch} * a.length * groups * lanes;
-    check(threads <= INT_MAX, "q and k together are above the limit of 2^32 elements");
+    check_limit(threads, INT_MAX, "the number of threads that q and k need", "2^31 - 1");
     const auto kernel = !aligned        ? rope_kernel<T, Pairs::kUnaligned>
                         : a.interleaved ? rope_kernel<T, Pairs::kNeighbours>
                                         : rope_kernel<T, Pairs::kHalves>;

@@ -8,7 +8,7 @@ from torch.utils import checkpoint
 
 from tests.calls import CALLS
 from tests.inputs import tensor
-from tests.support import assert_same_bits, step
+from tests.support import assert_same_bits, step, trained
 from xops.testing import assert_matches
 
 
@@ -16,10 +16,6 @@ from xops.testing import assert_matches
 def call(request, device):
     function, _, make = CALLS[request.param]
     return function, make(device, torch.bfloat16, t=72)
-
-
-def trained(inputs):
-    return [value for value in inputs.values() if value is not None and value.requires_grad]
 
 
 @pytest.mark.parametrize("layout", ["transposed", "offset", "stepped", "stride 0"])

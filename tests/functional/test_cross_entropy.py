@@ -2,11 +2,20 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves
 
 import xops
-from tests.inputs import LAYOUTS, loss_inputs
+from tests.inputs import LAYOUTS, confident_loss_inputs, loss_inputs
 from tests.references import both_losses
-from tests.support import assert_same_bits, check_loss, draws_for, kernel_names, run_python, step
+from tests.support import (
+    assert_same_bits,
+    check_loss,
+    draws_for,
+    empty_case,
+    kernel_names,
+    run_python,
+    step,
+)
 from xops.functional import cross_entropy
 from xops.testing import assert_accurate, assert_matches
 
@@ -81,7 +90,7 @@ def test_shifted_labels(device):
 
 
 @each_reduction
-@pytest.mark.parametrize("t", [0, 300])
+@pytest.mark.parametrize("t", [empty_case(0), 300])
 def test_nothing_to_learn(device, dtype, reduction, t, workspace):
     workspace(1 << 17)
     inputs = loss_inputs(device, dtype, t=t, ignored=1)
@@ -101,6 +110,7 @@ def test_error_does_not_grow_with_the_chunks(device, dtype, workspace, size, ign
     check_loss(device, dtype, t=1500, d=d, ignored=ignored, draws=2)
 
 
+@pytest.mark.fp32
 def test_chunks_in_fp32(device, workspace):
     workspace(1 << 20)
     check_loss(device, torch.float32, t=1500)
@@ -119,10 +129,72 @@ def test_fp16_gradients_do_not_underflow_before_the_loss_scale(device, autocast)
 @pytest.mark.parametrize("logit_scale", [10.0, 40.0, 1000.0])
 @pytest.mark.parametrize("right", [False, True], ids=["wrong labels", "right labels"])
 def test_logits_far_from_the_labels(device, logit_scale, right):
-    draws = [loss_inputs(device, t=150, v=1100) for _ in range(2)]
-    for inputs in draws if right else ():
-        inputs["target"] = torch.addmm(inputs["bias"], inputs["x"], inputs["weight"].T).argmax(1)
+    draws = [(confident_loss_inputs if right else loss_inputs)(device, v=1100) for _ in range(2)]
     assert_matches(*both_losses(reduction="none", logit_scale=logit_scale), *draws)
+
+
+@pytest.mark.parametrize("upstream", [1e-22, 1e-30, 1e22])
+@pytest.mark.parametrize("below", [0, 38, 70])
+def test_an_extreme_upstream_gradient_for_an_unlikely_label(device, upstream, below):
+    def scaled(f):
+        return lambda *args: f(*args) * upstream
+
+    inputs = loss_inputs(device, v=700)
+    inputs["target"].clamp_(max=0)
+    inputs["bias"].detach()[0] -= below
+    assert_matches(*map(scaled, both_losses(reduction="none")), inputs)
+
+
+@pytest.mark.parametrize("logit_scale", [1e-3, 1e-6])
+def test_a_small_logit_scale_does_not_underflow_in_fp16(device, logit_scale):
+    def scaled(f):
+        return lambda *args: f(*args) / logit_scale
+
+    draws = (loss_inputs(device, torch.float16, v=3000) for _ in range(8))
+    assert_matches(*map(scaled, both_losses(logit_scale=logit_scale)), *draws)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("options", OPTIONS[::2], ids=str)
+@pytest.mark.parametrize("trained", [("x", "weight", "bias"), ("weight",)], ids=["all", "weight"])
+def test_fewer_tokens_than_columns(device, dtype, reduction, options, trained):
+    """The backward computes the weight's gradient then."""
+    check_loss(device, dtype, {"reduction": reduction, **options}, t=70, d=200, trained=trained)
+
+
+def saved_bytes(function, draws, autocast):
+    """What the graphs of these calls hold, beside their inputs."""
+    given = {value.untyped_storage() for inputs in draws for value in inputs.values()}
+    with torch.autocast(draws[0]["x"].device.type, autocast, enabled=autocast is not None):
+        losses = [function(*inputs.values()) for inputs in draws]
+    storages, nodes = set(), [loss.grad_fn for loss in losses]
+    for node in nodes:
+        names = [name for name in dir(node) if name.startswith("_saved") or name == "saved_tensors"]
+        values = tree_leaves([getattr(node, name) for name in names])
+        storages |= {value.untyped_storage() for value in values if torch.is_tensor(value)}
+        nodes += [child for child, _ in node.next_functions if child]
+    return sum(storage.nbytes() for storage in storages - given)
+
+
+@each_reduction
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16], ids=str)
+def test_many_losses_of_few_tokens_keep_no_more_than_eager(device, reduction, autocast):
+    first = loss_inputs(device, torch.float32 if autocast else torch.bfloat16, t=16, d=256, v=2000)
+    draws = [first | {"x": (first["x"].detach() + i).requires_grad_()} for i in range(16)]
+    fused, eager = (saved_bytes(f, draws, autocast) for f in both_losses(reduction=reduction))
+    assert fused <= eager
+
+
+@pytest.mark.usefixtures("_gpu_tiers")
+def test_the_number_of_chunks_does_not_grow_with_a_huge_vocabulary():
+    """Each chunk makes a pass over the weight and its gradient."""
+
+    def chunks(v):
+        inputs = loss_inputs("cuda", t=8192, d=64, v=v, bias=None)
+        return sum("gather" in name for name in kernel_names(lambda: step(fused, inputs)))
+
+    fused = both_losses()[0]
+    assert 1 < chunks(1_280_000) <= 2 * chunks(128_000)
 
 
 def test_a_bias_of_minus_infinity_masks_a_word(device, dtype):
@@ -188,6 +260,7 @@ def test_same_bits_every_run(device, workspace):
 
 
 @each_reduction
+@pytest.mark.no_kernel
 def test_gradcheck(device, reduction):
     inputs = loss_inputs(device, torch.float64, t=6, d=3, v=5)
     fused = both_losses(reduction=reduction, **OPTIONS[-1])[0]

@@ -8,6 +8,8 @@ from tests.calls import CALLS
 from tests.inputs import loss_inputs, mlp_inputs, norm_inputs, pack, rope_inputs, tensor
 from tests.support import check_mlp
 
+pytestmark = pytest.mark.no_kernel
+
 
 @pytest.mark.parametrize(
     ("name", "change", "error", "message"),
@@ -137,6 +139,19 @@ def test_linear_cross_entropy(device, name, change, error, message):
     inputs = loss_inputs(device)
     with pytest.raises(error, match=message):
         xops.linear_cross_entropy(**inputs | {name: change(inputs.get(name))})
+
+
+@pytest.mark.parametrize(
+    "name", ["eps", "offset", "logit_scale", "softcap", "label_smoothing", "ignore_index"]
+)
+def test_a_tensor_where_a_number_goes(device, name):
+    """Its gradient would be lost."""
+    function, inputs = xops.linear_cross_entropy, loss_inputs(device)
+    if name in ("eps", "offset"):
+        function, inputs = xops.rms_norm, norm_inputs(device, torch.bfloat16, (4, 8))
+    number = torch.tensor(1) if name == "ignore_index" else torch.tensor(0.5, requires_grad=True)
+    with pytest.raises(TypeError, match=f"{name} is a Tensor, expected a number"):
+        function(**inputs, **{name: number})
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ import torch
 import xops
 from tests.inputs import mlp_inputs, pack
 from tests.support import kernel_names, step
-from xops.functional.explain import plan_launches
+from xops.functional.explain import plan_launches, step_products
 from xops.testing import limit_tier
 
 
@@ -27,6 +27,7 @@ def test_cpu():
         (90, "float32", "portable"),
         (90, "float64", "reference"),
         (80, "bfloat16", "portable"),
+        (87, "bfloat16", "reference"),
         (89, "float16", "portable"),
         (120, "bfloat16", "portable"),
         (75, "float16", "reference"),
@@ -38,7 +39,7 @@ def test_tier_of_each_gpu(capability, dtype, tier):
 
 @pytest.mark.extension
 def test_the_plan_covers_every_product():
-    launches = plan_launches(4728, 1536, 4096, 1536, sm_count=132)
+    launches = plan_launches(step_products(4728, 1536, 4096, 1536), sm_count=132)
     assert ", ".join(launch.computes for launch in launches) == (
         "gate, up, hidden, y, dgate, dup, dw3, dw1, dw2, dx"
     )

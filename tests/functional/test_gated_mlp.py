@@ -37,6 +37,7 @@ def test_width_one(device, narrow):
 
 
 @pytest.mark.parametrize("empty", [{"t": 0}, {"t": (2, 0)}, {"d": 0, "o": 8}, {"h": 0}, {"o": 0}])
+@pytest.mark.no_kernel
 def test_empty(device, empty):
     assert_matches(xops.swiglu, eager_swiglu, mlp_inputs(device, **empty))
 
@@ -103,6 +104,7 @@ def test_autocast_with_mixed_inputs(device):
     assert_matches(xops.swiglu_packed, eager_packed, pack(inputs), autocast=torch.bfloat16)
 
 
+@pytest.mark.no_kernel
 def test_float64_is_left_alone(device):
     inputs = mlp_inputs(device, torch.float64)
     with torch.autocast(device, torch.bfloat16):
@@ -111,6 +113,7 @@ def test_float64_is_left_alone(device):
 
 
 @both_ways
+@pytest.mark.no_kernel
 def test_gradcheck(device, function):
     inputs = mlp_inputs(device, torch.float64, t=3, d=4, h=5, o=2)
     assert torch.autograd.gradcheck(function, tuple(inputs.values()))

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 import xops
 from tests.inputs import LAYOUTS, tensor
 from tests.references import eager_silu_mul
+from tests.support import empty_case
 from xops.testing import assert_matches
 
 
@@ -14,7 +15,8 @@ def check(gate, up=None, **options):
 
 
 @pytest.mark.parametrize(
-    "shape", [(64, 352), (37, 341), (300, 1), (1000,), (2, 3, 4, 5, 6), (0, 8), (4, 0)]
+    "shape",
+    [(64, 352), (37, 341), (300, 1), (1000,), (2, 3, 4, 5, 6), *map(empty_case, [(0, 8), (4, 0)])],
 )
 def test_shapes(device, dtype, shape):
     check(tensor(shape, device, dtype, scale=3.0), tensor(shape, device, dtype))
@@ -47,11 +49,13 @@ def test_saturation(device, dtype):
 
 
 @pytest.mark.parametrize("up_dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.fp32
 def test_autocast_promotes_as_eager_does(device, dtype, up_dtype):
     gate, up = tensor((40, 48), device, dtype), tensor((40, 48), device, up_dtype)
     check(gate, up, autocast=torch.bfloat16)
 
 
+@pytest.mark.no_kernel
 def test_gradcheck(device):
     gate, up = (tensor((3, 4), device, torch.float64) for _ in range(2))
     assert torch.autograd.gradcheck(xops.silu_mul, (gate, up))

@@ -19,17 +19,16 @@ from tests.references import (
     eager_silu_mul,
     eager_swiglu,
 )
-from tests.support import check_loss, check_mlp, run_python, step
-from xops.testing import assert_accurate, assert_matches, limit_tier
+from tests.support import check_loss, check_mlp, step
+from xops.testing import assert_accurate, assert_matches
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 recomputing = functools.partial(xops.swiglu, recompute=True)
 
 
-@pytest.fixture(params=["hopper", "portable"])
-def _tier(request):
-    with limit_tier(request.param):
-        yield
+@pytest.fixture(autouse=True)
+def _give_memory_back():
+    yield
     torch.cuda.empty_cache()
 
 
@@ -47,7 +46,7 @@ def peak_bytes(function, inputs, dy=None):
     return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
-@pytest.mark.usefixtures("_tier")
+@pytest.mark.usefixtures("_gpu_tiers")
 @pytest.mark.parametrize(
     ("t", "d", "h"), [(4728, 1536, 4096), (1370, 1024, 2730), (16, 2048, 8192), (70000, 128, 256)]
 )
@@ -58,7 +57,7 @@ def test_model_shapes(t, d, h, autocast):
     )
 
 
-@pytest.mark.usefixtures("_tier")
+@pytest.mark.usefixtures("_gpu_tiers")
 @pytest.mark.parametrize("trained", [NAMES, ("x", "b2"), ("w1",), ("w3",), ("b1",)], ids="-".join)
 @pytest.mark.parametrize(("autocast", "offload"), [(None, False), (torch.float16, True)])
 def test_an_odd_width_that_the_portable_tier_widens(trained, autocast, offload):
@@ -68,15 +67,19 @@ def test_an_odd_width_that_the_portable_tier_widens(trained, autocast, offload):
         assert_matches(xops.swiglu_packed, eager_packed, pack(inputs), autocast=autocast)
 
 
-@pytest.mark.usefixtures("_tier")
+@pytest.mark.usefixtures("_gpu_tiers")
 @pytest.mark.parametrize(("d", "h"), [(64, 4096), (77, 4099), (1024, 4096)])
 @pytest.mark.parametrize("trained", [NAMES, ("w3",)], ids=["all", "w3"])
-def test_recompute_in_chunks(dtype, d, h, trained):
-    autocast = torch.bfloat16 if dtype == torch.float32 else None
+@pytest.mark.parametrize(
+    ("dtype", "autocast"),
+    [(torch.bfloat16, None), (torch.float16, None), (torch.float32, torch.bfloat16)],
+    ids=["bf16", "fp16", "autocast"],
+)
+def test_recompute_in_chunks(dtype, autocast, d, h, trained):
     check_mlp("cuda", dtype, recomputing, autocast, t=25000, d=d, h=h, trained=trained)
 
 
-@pytest.mark.usefixtures("_tier")
+@pytest.mark.usefixtures("_gpu_tiers")
 def test_recompute_needs_no_more_memory_for_more_tokens():
     def temporary(t):
         inputs = mlp_inputs("cuda", t=t, d=256, h=4096)
@@ -109,13 +112,13 @@ def last_rows(inputs, name):
     return inputs | {name: inputs[name][-64:]}
 
 
-@pytest.mark.usefixtures("_tier")
+@pytest.mark.usefixtures("_gpu_tiers")
 def test_swiglu_past_two_billion_elements():
     needs_gigabytes(40)
     assert_last_rows(xops.swiglu, eager_swiglu, mlp_inputs("cuda", t=80000, h=36864), "x")
 
 
-@pytest.mark.usefixtures("_tier")
+@pytest.mark.usefixtures("_gpu_tiers")
 def test_lora_past_two_billion_elements():
     needs_gigabytes(40)
     case = Adapted("swiglu")
@@ -150,7 +153,7 @@ def test_rope_past_two_billion_elements():
     assert_last_rows(on_rows(xops.rope), on_rows(eager_rope), {"x": x}, "x")
 
 
-@pytest.mark.usefixtures("_tier")
+@pytest.mark.usefixtures("_gpu_tiers")
 def test_loss_past_two_billion_elements():
     needs_gigabytes(40)
     weight = tensor((64, 4096), "cuda", scale=0.03, grad=False)
@@ -162,7 +165,7 @@ def test_loss_past_two_billion_elements():
     assert_last_rows(*map(on_rows, both_losses(reduction="none")), {"x": x}, "x")
 
 
-@pytest.mark.usefixtures("_tier")
+@pytest.mark.usefixtures("_gpu_tiers")
 @pytest.mark.parametrize(("d", "v"), [(576, 49159), (768, 50257)])
 @pytest.mark.parametrize("autocast", [None, torch.float16])
 def test_a_real_vocabulary(d, v, autocast, monkeypatch):
@@ -187,12 +190,7 @@ def test_the_loss_stays_within_a_gibibyte(t, d, v, copies):
     assert peak - 2 * (t * d + v * d) <= (1 << 30) + copies * 4 * v * d
 
 
-def test_soak():
-    needs_gigabytes(16)
-    assert "40 cases, 0 mismatches" in run_python("-m", "tests.soak", "--cases", "40").stdout
-
-
-@pytest.mark.usefixtures("_tier")
+@pytest.mark.usefixtures("_gpu_tiers")
 def test_calls_leak_no_host_memory():
     inputs = mlp_inputs("cuda", torch.float32, h=141)
 

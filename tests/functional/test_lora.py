@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 import xops
 from tests.inputs import LAYOUTS, NAMES, QKV_NAMES, tensor
 from tests.lora import Adapted
-from tests.support import assert_same_bits, kernel_names, ops_run, step
+from tests.support import assert_same_bits, empty_case, kernel_names, ops_run, step
+from xops.testing import assert_matches
 
 each_kind = pytest.mark.parametrize("kind", ["linear", "qkv", "swiglu"])
 each_dropout = pytest.mark.parametrize("dropout", [(0.0,), (0.3,)], ids=["plain", "dropout"])
@@ -50,7 +51,7 @@ def test_a_dropout_for_each_adapter(device, kind):
 @each_kind
 @each_dropout
 @pytest.mark.parametrize(
-    ("t", "d", "n"), [(1, 64, 136), (0, 16, 16), (257, 77, 341), (70, 1, 40), (70, 40, 1)]
+    ("t", "d", "n"), [(1, 64, 136), empty_case(0, 16, 16), (257, 77, 341), (70, 1, 40), (70, 40, 1)]
 )
 def test_odd_shapes(device, kind, dropout, t, d, n):
     Adapted(kind, dropouts=dropout).check(device, draws=8, **sizes(kind, t, d, n))
@@ -70,7 +71,7 @@ def test_fp32_adapters_on_a_half_precision_base(device, kind, dropout, autocast,
     ("base", "adapters", "autocast"),
     [
         (torch.float32, torch.float32, torch.bfloat16),
-        (torch.float32, torch.bfloat16, None),
+        pytest.param(torch.float32, torch.bfloat16, None, marks=pytest.mark.fp32),
         (torch.bfloat16, torch.float16, None),
     ],
     ids=str,
@@ -108,6 +109,26 @@ def test_small_fp32_adapters_do_not_underflow_on_an_fp16_base(device, kind):
         *(step(f, inputs)[1:] for f in (case.fused, case.eager)), strict=True
     ):
         assert (actual - expected).norm() < 0.01 * expected.norm()
+
+
+@each_kind
+@each_dropout
+@pytest.mark.parametrize("scale", [1 / 16, 1 / 256, 64])
+def test_a_scale_does_not_push_a_small_b_out_of_fp16(device, kind, dropout, scale):
+    """With no frozen weight to add to them, every result shows the adapters' own error."""
+    case = Adapted(kind, ((64,),) * 3, dropout, scale=scale)
+    draws = [case.inputs(device, torch.float32) for _ in range(2)]
+    for name, value in (item for inputs in draws for item in inputs.items()):
+        if name.startswith("b "):
+            value.detach().mul_(8e-5)
+        elif kind != "swiglu" and value is not None and name[0] in "wb":
+            value.detach().zero_()
+
+    def with_a_loss_scale(f):
+        return lambda *args: f(*args).float() * (1024 / max(1, scale))
+
+    functions = map(with_a_loss_scale, (case.fused, case.eager))
+    assert_matches(*functions, *draws, autocast=torch.float16)
 
 
 @pytest.mark.parametrize("kind", ["qkv", "swiglu"])
@@ -156,6 +177,7 @@ def test_layouts(device, kind, layouts):
 
 
 @each_kind
+@pytest.mark.no_kernel
 def test_gradcheck(device, kind):
     case = Adapted(kind, ((2,), (1,), (3,)), (0.3,))
     inputs = case.inputs(device, torch.float64, **sizes(kind, 5, 3, 4))

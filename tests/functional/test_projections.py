@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests.inputs import LAYOUTS, QKV_NAMES, qkv_inputs
 from tests.references import eager_qkv, qkv
-from tests.support import kernel_names, step
+from tests.support import empty_case, kernel_names, step
 from xops.testing import assert_matches
 
 
@@ -15,7 +15,7 @@ from xops.testing import assert_matches
         (72, 64, (64, 64, 64)),
         ((3, 100), 200, (264, 72, 72)),
         (1, 77, (49, 50, 51)),
-        (0, 8, (8,) * 3),
+        empty_case(0, 8, (8,) * 3),
     ],
 )
 def test_values(device, dtype, t, d, widths):

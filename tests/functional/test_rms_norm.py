@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import xops
 from tests.inputs import LAYOUTS, norm_inputs, tensor
 from tests.references import eager_norm, fused_norm
-from tests.support import assert_same_bits, draws_for, kernel_names, step
+from tests.support import assert_same_bits, draws_for, empty_case, kernel_names, step
 from xops.testing import assert_matches
 
 each_form = pytest.mark.parametrize("residual", [None, "contiguous"], ids=["alone", "residual"])
@@ -40,7 +40,9 @@ def test_many_rows_for_each_block(dtype, rows, width):
 
 
 @each_form
-@pytest.mark.parametrize("shape", [(48,), (3, 5, 48), (2, 3, 2, 5, 48), (0, 48), (4, 0)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(48,), (3, 5, 48), (2, 3, 2, 5, 48), empty_case((0, 48)), empty_case((4, 0))], ids=str
+)
 def test_dimensions(device, shape, residual):
     check(device, torch.bfloat16, shape, residual=residual)
 
@@ -95,6 +97,7 @@ def test_strided_heads_are_read_in_place():
 
 
 @pytest.mark.parametrize("active", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.fp32
 def test_autocast_keeps_an_fp32_residual_stream(device, active):
     inputs = norm_inputs(device, torch.float32, (37, 96), residual="contiguous")
     assert_matches(fused_norm, eager_norm, inputs, autocast=active)
@@ -114,6 +117,7 @@ def test_an_eps_of_zero(device):
     check(device, torch.bfloat16, (3, 64), eps=0.0)
 
 
+@pytest.mark.no_kernel
 def test_gradcheck(device):
     inputs = norm_inputs(device, torch.float64, (3, 5), residual="contiguous")
     torch.autograd.gradcheck(functools.partial(fused_norm, offset=1.0), tuple(inputs.values()))

@@ -34,6 +34,7 @@ def test_values(device, dtype, width, rotary, samples, interleaved):
 
 
 @each_pairing
+@pytest.mark.fp32
 def test_a_real_rotation_keeps_products_relative(device, interleaved):
     angles = torch.arange(9.0, device=device)[None, :, None] * torch.rand(16, device=device)
     angles = angles.repeat_interleave(2, -1) if interleaved else angles.repeat(1, 1, 2)
@@ -44,6 +45,7 @@ def test_a_real_rotation_keeps_products_relative(device, interleaved):
 
 
 @pytest.mark.parametrize("empty", [{"length": 0}, {"heads": (0, 2)}, {"heads": (3, 0)}], ids=str)
+@pytest.mark.no_kernel
 def test_empty(device, empty):
     check(rope_inputs(device, **empty))
 
@@ -141,6 +143,7 @@ def test_in_place_on_shared_elements(device):
 
 
 @each_pairing
+@pytest.mark.no_kernel
 def test_gradcheck(device, interleaved):
     names = ("q", "k", "cos", "sin")
     inputs = rope_inputs(device, torch.float64, length=2, width=6, rotary=4, trained=names)

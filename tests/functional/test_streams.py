@@ -9,15 +9,9 @@ import xops
 from tests.calls import CALLS
 from tests.inputs import mlp_inputs
 from tests.support import assert_same_bits, step
-from xops.testing import assert_matches, limit_tier
+from xops.testing import assert_matches
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True, params=["hopper", "portable"])
-def _tier(request):
-    with limit_tier(request.param):
-        yield
+pytestmark = pytest.mark.usefixtures("_gpu_tiers")
 
 
 def refill(tensors, values):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import xops
-from tests.calls import CALLS
+from tests.calls import CALLS, Calling
 from tests.inputs import loss_inputs, mlp_inputs, rope_inputs
 from tests.support import assert_same_bits, step
 
@@ -60,13 +60,8 @@ def test_inductor_from_norm_to_loss(device):
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_runs_and_trains(device, call, strict):
     function, _, make = call
-
-    class Module(torch.nn.Module):
-        def forward(self, *args):
-            return function(*args)
-
     inputs = make(device, torch.bfloat16, t=72)
-    program = torch.export.export(Module(), tuple(inputs.values()), strict=strict)
+    program = torch.export.export(Calling(function), tuple(inputs.values()), strict=strict)
     assert "torch.ops.xops" in program.graph_module.code
     assert_same_bits(step(program.module(), inputs), step(function, inputs))
 
@@ -78,6 +73,7 @@ def test_meta_tensors(call):
     assert actual == expected
 
 
+@pytest.mark.no_kernel
 def test_torch_func(device, call):
     function, eager, make = call
     first, *rest = make(device, torch.float32, t=5).values()
@@ -96,6 +92,7 @@ def test_torch_func(device, call):
     torch.testing.assert_close(transforms(function), transforms(eager), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.no_kernel
 def test_forward_mode(device, call):
     function, eager, make = call
     first, *rest = (value.detach() for value in make(device, torch.float32, t=5).values())
@@ -106,8 +103,27 @@ def test_forward_mode(device, call):
     torch.testing.assert_close(*tangents, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.fp32
 def test_create_graph_is_a_clear_error(device, call):
     function, _, make = call
     inputs = list(make(device, torch.float32, t=5).values())
     with pytest.raises(RuntimeError, match="create_graph=True is not supported"):
         torch.autograd.grad(function(*inputs).sum(), inputs[0], create_graph=True)
+
+
+@pytest.mark.parametrize("how", ["is_grads_batched", "vectorize"])
+def test_batched_gradients_are_right_or_refused_with_the_way_out(device, call, how):
+    function, eager, make = call
+    first, *rest = make(device, torch.float16, t=3).values()
+
+    def gradients(f):
+        if how == "vectorize":
+            return torch.autograd.functional.jacobian(lambda x: f(x, *rest), first, vectorize=True)
+        y = f(first, *rest)
+        return torch.autograd.grad(y, first, y.new_ones(2, *y.shape), is_grads_batched=True)
+
+    if function is CALLS["operand_sum"][0]:  # whose backward is plain PyTorch
+        torch.testing.assert_close(gradients(function), gradients(eager), rtol=2e-3, atol=2e-2)
+        return
+    with pytest.raises(RuntimeError, match=r"xops.*Pass False, or use torch\.func\.jacrev"):
+        gradients(function)

@@ -95,11 +95,20 @@ def test_rope(device):
     torch.library.opcheck(ops.rope_forward_, (q, k, cos, sin, True))
 
 
-@pytest.mark.parametrize(("reduction", "wanted", "in_float"), [(0, 0, 0), (1, 7, 0), (2, 3, 2)])
+@pytest.mark.parametrize(
+    ("reduction", "wanted", "in_float"), [(0, 0, 0), (1, 7, 0), (2, 3, 2), (1, 9, 0)]
+)
 def test_cross_entropy(device, dtype, reduction, wanted, in_float):
     inputs = loss_inputs(device, dtype, t=(3, 8), trained=()).values()
     settings = (-100, reduction, 0.0, 1.0, 0.0, wanted, in_float, 1 << 20)
     torch.library.opcheck(ops.cross_entropy_forward, (*inputs, None, *settings))
+
+
+@pytest.mark.parametrize("in_float", [False, True])
+def test_cross_entropy_weight_gradient(device, dtype, in_float):
+    dlogits, rows = (tensor((24, width), device, dtype, grad=False) for width in (341, 40))
+    count = torch.tensor(24, dtype=torch.int32, device=device)
+    torch.library.opcheck(ops.cross_entropy_weight_gradient, (dlogits, rows, count, in_float))
 
 
 @each_case
@@ -119,6 +128,7 @@ def test_scale(device):
         torch.library.opcheck(op, ([tensor((5, 7), device, grad=False)], factor, factor + 1))
 
 
+@pytest.mark.fp32
 def test_cast(device):
     tensors = [
         tensor(shape, device, torch.float32, "transposed", grad=False)

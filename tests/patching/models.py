@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import xops
+from tests.support import draws_for
 from xops.testing import assert_accurate
 
 transformers = pytest.importorskip("transformers", reason="needs transformers")
@@ -92,14 +93,43 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=2e-5)
 
 
-def assert_trains_alike(model, twin, inputs=None):
-    inputs = inputs or batch(model.device)
-    assert_same(train_step(twin, inputs), train_step(model, inputs))
+def assert_alike(run, model, twin):
+    """`run` returns named tensors for a model. In 16 bits, the accuracy rule judges them."""
+    if next(model.parameters()).dtype == torch.float32:
+        assert_same(run(twin), run(model))
+        return
+    actual, eager, exact = map(run, (twin, model, copy.deepcopy(model).double()))
+    for name in eager:
+        assert_accurate(name, actual[name], eager[name], exact[name])
 
 
-def assert_accurate_steps(model, batches, autocast=None):
-    """The accuracy rule over the whole model, with several batches for the sake of the loss."""
-    models = (patched(model), autocast), (model, autocast), (copy.deepcopy(model).double(), None)
-    runs = [[train_step(m, inputs, dtype) for inputs in batches] for m, dtype in models]
-    for name in runs[0][0]:
-        assert_accurate(name, *(torch.stack([step[name] for step in run]) for run in runs))
+def train_steps(model, batches, autocast=None):
+    steps = [train_step(model, inputs, autocast) for inputs in batches]
+    return {name: torch.stack([step[name] for step in steps]) for name in steps[0]}
+
+
+def assert_trains_alike(model, twin, **options):
+    """The accuracy rule needs several batches, for the sake of the loss."""
+    count = 1 if next(model.parameters()).dtype == torch.float32 else draws_for(1)
+    batches = [batch(model.device, **options) for _ in range(count)]
+    assert_alike(lambda m: train_steps(m, batches), model, twin)
+
+
+def assert_generates_alike(model, twin, prompt, **options):
+    """Each step has one allowed token, so that a near tie cannot part the models."""
+    options |= {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
+    options |= {"max_new_tokens": 6, "prefix_allowed_tokens_fn": lambda row, ids: [row + len(ids)]}
+
+    def logits(m):
+        dtype = next(m.parameters()).dtype
+        return {"logits": torch.stack(m.generate(prompt, **options).logits).to(dtype)}
+
+    assert_alike(logits, model, twin)
+
+
+def assert_accurate_steps(model, batches, autocast=None, exact=None):
+    """The accuracy rule over the whole model."""
+    exact = train_steps(exact or copy.deepcopy(model).double(), batches)
+    actual, eager = (train_steps(m, batches, autocast) for m in (patched(model), model))
+    for name in eager:
+        assert_accurate(name, actual[name], eager[name], exact[name])

@@ -10,6 +10,8 @@ from tests.patching.adapted import EVERYTHING, adapted, fused_calls, lora_config
 from tests.patching.models import (
     FAMILIES,
     assert_accurate_steps,
+    assert_alike,
+    assert_generates_alike,
     assert_same,
     assert_trains_alike,
     batch,
@@ -27,16 +29,16 @@ def reasons(model, **switches):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family(device, family):
-    model = adapted(causal_lm(family, device))
+def test_every_family(device, model_dtype, family):
+    model = adapted(causal_lm(family, device, model_dtype))
     twin = patched(model)
     assert not reasons(model)
     assert fused_calls(twin) == EVERYTHING
     assert_trains_alike(model, twin)
 
 
-def test_adapters_added_after_patching(device):
-    model = causal_lm("qwen2", device)
+def test_adapters_added_after_patching(device, model_dtype):
+    model = causal_lm("qwen2", device, model_dtype)
     twin = adapted(patched(model))
     assert fused_calls(twin) == EVERYTHING
     assert_trains_alike(adapted(model), twin)
@@ -70,8 +72,8 @@ def test_each_switch(switch, calls):
     ids=str,
 )
 @pytest.mark.parametrize("recompute", [False, True])
-def test_what_is_fused(device, options, recompute):
-    model = adapted(causal_lm("llama", device), **options)
+def test_what_is_fused(device, model_dtype, options, recompute):
+    model = adapted(causal_lm("llama", device, model_dtype), **options)
     twin = patched(model, recompute_mlp=recompute)
     assert fused_calls(twin) == EVERYTHING
     assert_trains_alike(model, twin)
@@ -126,8 +128,8 @@ def test_the_head_trains(options, before):
     assert all(grad.any() for grad in head)
 
 
-def test_the_adapters_state_is_read_at_every_call(device):
-    model = adapted(causal_lm("mistral", device))
+def test_the_adapters_state_is_read_at_every_call(device, model_dtype):
+    model = adapted(causal_lm("mistral", device, model_dtype))
     twin, inputs = patched(model), batch(device)
 
     def add_another(m):
@@ -148,13 +150,13 @@ def test_the_adapters_state_is_read_at_every_call(device):
     ):
         for m in (model, twin):
             change(m)
-        assert_same(twin(**inputs).logits.detach(), model(**inputs).logits.detach())
+        assert_alike(lambda m: {"logits": m(**inputs).logits.detach()}, model, twin)
         assert fused_calls(twin) == EVERYTHING
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])
-def test_several_active_adapters_train(device, family):
-    model = adapted(causal_lm(family, device))
+def test_several_active_adapters_train(device, model_dtype, family):
+    model = adapted(causal_lm(family, device, model_dtype))
     model.add_adapter("other", lora_config(r=20))
     model.base_model.set_adapter(["default", "other"])
     twin = patched(model)
@@ -191,6 +193,7 @@ def test_no_cast_is_kept_from_one_step_to_the_next(device):
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])
+@pytest.mark.fp32
 def test_dropout_is_fused_and_has_pefts_distribution(device, family):
     """The results' mean and spread over many draws, through a nonlinearity."""
     model = adapted(causal_lm(family, device), lora_dropout=0.3, lora_alpha=40).train()
@@ -204,22 +207,22 @@ def test_dropout_is_fused_and_has_pefts_distribution(device, family):
     assert_trains_alike(model.eval(), twin.eval())
 
 
-def test_a_packed_layer_has_one_mask(device):
+def test_a_packed_layer_has_one_mask(device, model_dtype):
     """With equal halves, gate and up are equal, and silu(gate) * up is never negative."""
-    model = patched(adapted(causal_lm("phi3", device), lora_dropout=0.5)).train()
+    model = patched(adapted(causal_lm("phi3", device, model_dtype), lora_dropout=0.5)).train()
     mlp = model.get_base_model().model.layers[0].mlp.requires_grad_(False)
     mlp.gate_up_proj.base_layer.weight.zero_()
     halves = mlp.gate_up_proj.lora_B.default.weight.chunk(2)
     halves[1].copy_(halves[0])
     mlp.down_proj.base_layer.weight.copy_(torch.eye(128, 200))
     mlp.down_proj.lora_B.default.weight.zero_()
-    y = mlp(torch.randn(50, 128, device=device))
+    y = mlp(torch.randn(50, 128, device=device, dtype=model_dtype))
     assert y.min() >= 0 < y.max()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_dropout_under_gradient_checkpointing(device, reentrant):
-    model = patched(adapted(causal_lm("qwen3", device), lora_dropout=0.2)).train()
+def test_dropout_under_gradient_checkpointing(device, model_dtype, reentrant):
+    model = patched(adapted(causal_lm("qwen3", device, model_dtype), lora_dropout=0.2)).train()
     twin, inputs, results = copy.deepcopy(model), batch(device), []
     twin.gradient_checkpointing_enable({"use_reentrant": reentrant})
     twin.enable_input_require_grads()
@@ -235,6 +238,7 @@ def test_a_frozen_weight_gets_no_gradient():
     assert not ops_run(model(**batch()).loss.backward, lambda result: result.shape in shapes)
 
 
+@pytest.mark.fp32
 def test_a_trained_adapter_loads_in_plain_peft(device, tmp_path):
     base, inputs = causal_lm("qwen2", device), batch(device)
     model = patched(adapted(copy.deepcopy(base), init_lora_weights=True, lora_dropout=0.1)).train()
@@ -250,10 +254,12 @@ def test_a_trained_adapter_loads_in_plain_peft(device, tmp_path):
     assert_same(loaded(**inputs).logits, model(**inputs).logits.detach())
 
 
-def test_generate(device):
-    model, prompt = adapted(causal_lm("qwen3", device)).eval(), batch(device)["input_ids"]
-    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
-    assert_same(*(m.generate(prompt, **options).logits for m in (patched(model), model)))
+def test_generate(device, model_dtype):
+    model, prompt = (
+        adapted(causal_lm("qwen3", device, model_dtype)).eval(),
+        batch(device)["input_ids"],
+    )
+    assert_generates_alike(model, patched(model), prompt)
 
 
 @pytest.mark.slow

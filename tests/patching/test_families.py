@@ -8,6 +8,8 @@ import xops
 from tests.patching.models import (
     FAMILIES,
     assert_accurate_steps,
+    assert_alike,
+    assert_generates_alike,
     assert_same,
     assert_trains_alike,
     batch,
@@ -55,9 +57,9 @@ def test_a_mask_does_not_repeat_keys_and_values(device):
 @each_family
 @pytest.mark.parametrize("attention", [None, "eager"], ids=["default", "eager"])
 @pytest.mark.parametrize("padded", [False, True])
-def test_loss_logits_and_gradients(device, family, attention, padded):
-    model = causal_lm(family, device, attention=attention)
-    assert_trains_alike(model, patched(model), batch(device, padded=padded))
+def test_loss_logits_and_gradients(device, model_dtype, family, attention, padded):
+    model = causal_lm(family, device, model_dtype, attention)
+    assert_trains_alike(model, patched(model), padded=padded)
 
 
 @each_family
@@ -70,17 +72,13 @@ def test_half_precision(device, family, autocast):
 
 @each_family
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_generate(device, family, cache):
-    model = causal_lm(family, device).eval()
+def test_generate(device, model_dtype, family, cache):
+    model = causal_lm(family, device, model_dtype).eval()
     prompt = batch(device, size=2)["input_ids"]
     mask = torch.ones_like(prompt)
     mask[0, :4] = 0
-    options = {"max_new_tokens": 6, "do_sample": False, "cache_implementation": cache}
-    options |= {"output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
-    actual, expected = (
-        m.generate(prompt, attention_mask=mask, **options) for m in (patched(model), model)
-    )
-    assert_same(actual.logits, expected.logits)
+    options = {"attention_mask": mask, "cache_implementation": cache, "disable_compile": True}
+    assert_generates_alike(model, patched(model), prompt, **options)
 
 
 @each_family
@@ -120,35 +118,38 @@ def test_dropout_draws_the_same_masks():
     assert_same(*losses)
 
 
-def assert_vision_alike(model, call, count):
+def assert_vision_alike(model, call, inputs, count):
     twin = copy.deepcopy(disturbed(model))
     assert len(xops.patch(twin).fused) == count
-    assert ops_run(lambda: call(twin))["xops.gated_mlp_forward"] == count
-    results = []
-    for m in (twin, model):
-        y = call(m)
-        y.backward(y.detach().cos() / y.numel())
-        results.append({"y": y, **gradients(m)})
-    assert_same(*results)
+    assert ops_run(lambda: call(twin, inputs))["xops.gated_mlp_forward"] == count
+
+    def run(m):
+        y = call(m, inputs.to(next(m.parameters()).dtype))
+        y.backward(torch.arange(y.numel(), device=y.device).cos().view_as(y).to(y.dtype) / 64)
+        return {"y": y, **{name: grad for name, grad in gradients(m).items() if "mlp" in name}}
+
+    assert_alike(run, model, twin)
 
 
-def test_dinov2(device):
+def test_dinov2(device, model_dtype):
     config = transformers.Dinov2Config(
         hidden_size=64, num_hidden_layers=2, num_attention_heads=2, use_swiglu_ffn=True
     )
-    pixels = torch.randn(2, 3, 56, 56, device=device)
-    model = transformers.Dinov2Model(config).to(device)
-    assert_vision_alike(model, lambda m: m(pixels).last_hidden_state, count=2)
+    pixels = torch.randn(2, 3, 56, 56, device=device, dtype=model_dtype)
+    model = transformers.Dinov2Model(config).to(device, model_dtype)
+    assert_vision_alike(model, lambda m, x: m(x).last_hidden_state, pixels, count=2)
 
 
 @pytest.mark.parametrize("bias", [False, True])
-def test_timm(device, bias):
+def test_timm(device, model_dtype, bias):
     layers = pytest.importorskip("timm.layers", reason="needs timm")
     gate_last = functools.partial(layers.GluMlp, act_layer=torch.nn.GELU)
     kinds = (layers.SwiGLU, layers.SwiGLUPacked, gate_last)
-    model = torch.nn.Sequential(*(kind(32, 80, bias=bias) for kind in kinds)).to(device)
-    x = torch.randn(3, 9, 32, device=device)
-    assert_vision_alike(model, lambda m: m(x), count=3)
+    model = torch.nn.Sequential()
+    for index, kind in enumerate(kinds):
+        model.add_module(f"mlp{index}", kind(64, 160, bias=bias).to(device, model_dtype))
+    x = torch.randn(3, 9, 64, device=device, dtype=model_dtype)
+    assert_vision_alike(model, lambda m, x: m(x), x, count=3)
 
 
 def test_timm_with_something_between_the_projections():

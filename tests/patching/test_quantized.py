@@ -11,16 +11,15 @@ import xops
 from tests.inputs import tensor
 from tests.patching.adapted import EVERYTHING, adapted, fused_calls, peft
 from tests.patching.models import (
+    assert_accurate_steps,
     assert_same,
     assert_trains_alike,
     batch,
     causal_lm,
     patched,
-    train_step,
     transformers,
 )
 from tests.support import assert_same_bits, step
-from xops.testing import assert_accurate
 
 bnb = pytest.importorskip("bitsandbytes", reason="needs bitsandbytes")
 
@@ -58,6 +57,7 @@ def dequantized(model):
     [{}, {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}],
     ids=["fp4", "nested nf4"],
 )
+@pytest.mark.fp32
 def test_values(quantized, family, options):
     model = adapted(quantized(family, **options))
     twin = patched(model)
@@ -65,6 +65,7 @@ def test_values(quantized, family, options):
     assert_trains_alike(model, twin)
 
 
+@pytest.mark.fp32
 def test_only_some_projections_adapted(quantized):
     model = adapted(quantized(), target_modules=["q_proj", "v_proj"])
     twin = patched(model)
@@ -72,8 +73,15 @@ def test_only_some_projections_adapted(quantized):
     assert_trains_alike(model, twin)
 
 
-@pytest.mark.parametrize("autocast", [None, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("upcast", [False, True], ids=["as loaded", "prepared for k-bit training"])
+@pytest.mark.parametrize(
+    ("upcast", "autocast"),
+    [
+        pytest.param(False, None, id="as loaded"),
+        pytest.param(False, torch.bfloat16, id="as loaded, autocast"),
+        pytest.param(True, None, id="prepared for k-bit training", marks=pytest.mark.fp32),
+        pytest.param(True, torch.bfloat16, id="prepared for k-bit training, autocast"),
+    ],
+)
 def test_half_precision(device, quantized, upcast, autocast):
     model = quantized(dtype=torch.bfloat16)
     if upcast:
@@ -81,12 +89,10 @@ def test_half_precision(device, quantized, upcast, autocast):
     model, batches = adapted(model), [batch(device) for _ in range(12)]
     with torch.autocast(device, autocast, enabled=autocast is not None):
         assert fused_calls(patched(model)) == ((0, 0) if upcast and not autocast else EVERYTHING)
-    models = (patched(model), autocast), (model, autocast), (dequantized(model), None)
-    runs = [[train_step(m, inputs, dtype) for inputs in batches] for m, dtype in models]
-    for name in runs[0][0]:
-        assert_accurate(name, *(torch.stack([results[name] for results in run]) for run in runs))
+    assert_accurate_steps(model, batches, autocast, exact=dequantized(model))
 
 
+@pytest.mark.fp32
 def test_a_dequantised_weight_lives_for_one_layers_pass(device, quantized, monkeypatch):
     made, most, dequantize = [], [], bnb.functional.dequantize_4bit
 
@@ -107,6 +113,7 @@ def test_a_dequantised_weight_lives_for_one_layers_pass(device, quantized, monke
     assert (len(made), max(most)) == (2 * 14 - 3, 3)
 
 
+@pytest.mark.fp32
 def test_inference_is_left_to_bitsandbytes(device, quantized):
     model, inputs = adapted(quantized()).eval(), batch(device)
     twin = patched(model)

@@ -19,13 +19,14 @@ from tests.support import ops_run
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing(device, reentrant):
-    model = causal_lm("qwen3", device).train()
+def test_gradient_checkpointing(device, model_dtype, reentrant):
+    model = causal_lm("qwen3", device, model_dtype).train()
     twin = patched(model)
     twin.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_trains_alike(model, twin)
 
 
+@pytest.mark.fp32
 def test_accumulation_equals_one_large_batch(device):
     model, inputs = causal_lm("granite", device), batch(device)
     inputs["labels"][1, 4:], inputs["labels"][2] = -100, -100

@@ -5,6 +5,10 @@ returns the loss, a scalar factor, and the gradients whose bits are set in `want
 to be multiplied by that factor. They are in fp32 where `in_float` has the bit too, and always for
 fp16 inputs, since a loss scale is not known yet. For a loss of each token, `dlosses` is its
 gradient and the factor is 1. A `softcap` of 0 stands for none.
+
+With few tokens, the logits' gradient is smaller than the weight's. The bit WEIGHT_LATER, in the
+place of WEIGHT, adds three last results, from which `weight_gradient` computes that: the logits'
+gradient [T, V], the tokens' x [T, D], and the count of leading rows that may be nonzero.
 """
 
 from typing import Any
@@ -15,11 +19,15 @@ from torch import Tensor
 
 from xops._ops.errors import check_alike, check_has_rows, check_indices, check_shape
 from xops._ops.library import define
-from xops._ops.tensors import Maybe, wide_dtype, widen
+from xops._ops.tensors import Maybe, new_padded, wide_dtype, widen
 
 NONE, MEAN, SUM = range(3)  # as in csrc/rowwise/loss.h
 REDUCTIONS = ("none", "mean", "sum")
 X, WEIGHT, BIAS = BITS = (1, 2, 4)
+WEIGHT_LATER = 8
+# csrc/ops/cross_entropy.cpp has these too, with their reasons.
+HALF_LIFT = 1 << 15
+MOST_COUNTED_WORDS = 200_000
 
 
 def check(x: Tensor, weight: Tensor, bias: Maybe, target: Tensor, *_: object) -> None:
@@ -36,15 +44,24 @@ def logits(x: Tensor, weight: Tensor, bias: Maybe, scale: float, softcap: float)
     return softcap * torch.tanh(scaled / softcap) if softcap else scaled
 
 
+def gradient_dtype(x: Tensor, in_float: int) -> torch.dtype:
+    return torch.float32 if in_float or x.dtype == torch.float16 else x.dtype
+
+
 def _new_grads(inputs: tuple[Any, ...], wanted: int, in_float: int) -> dict[int, Tensor]:
-    dtype = inputs[0].dtype
     return {
-        bit: tensor.new_empty(
-            tensor.shape, dtype=torch.float32 if dtype == torch.float16 or in_float & bit else dtype
-        )
+        bit: tensor.new_empty(tensor.shape, dtype=gradient_dtype(inputs[0], in_float & bit))
         for bit, tensor in zip(BITS, inputs, strict=True)
         if wanted & bit
     }
+
+
+def _new_factors(x: Tensor, weight: Tensor, target: Tensor, wanted: int) -> list[Tensor]:
+    """What `weight_gradient` takes."""
+    if not wanted & WEIGHT_LATER:
+        return []
+    matrices = [new_padded(x, target.numel(), width) for width in weight.shape]
+    return [*matrices, x.new_empty((), dtype=torch.int32)]
 
 
 def _forward(
@@ -58,13 +75,21 @@ def _forward(
     rows, labels = x.reshape(tokens, d), target.reshape(tokens)
     labelled = labels != ignore_index
     count = labelled.sum()
-    weights = labelled.to(wide) * scale * (1 if dlosses is None else dlosses.reshape(tokens))
-    weights = weights / count.clamp(min=1) if reduction == MEAN else weights
+    factors = _new_factors(x, weight, target, wanted)
+    share = 1 / (count.clamp(min=1) if reduction == MEAN else count.new_ones(())).to(wide)
+    if dlosses is not None:
+        multiplier, factor = dlosses.reshape(tokens), share
+    elif x.dtype == torch.float16 and wanted:
+        multiplier = torch.full_like(share, HALF_LIFT / max(1e-20, abs(scale)))
+        factor = share / multiplier
+    else:
+        multiplier, factor = share, torch.ones_like(share)
+    weights = labelled.to(wide) * scale * multiplier
     losses = x.new_empty(target.shape, dtype=wide)
     wide_weight = widen(weight) if wanted & X else weight
 
     # Up to four wide matrices of logits are alive at once.
-    chunk = max(1, workspace // max(1, 4 * wide.itemsize * v))
+    chunk = max(1, workspace // max(1, 4 * wide.itemsize * min(v, MOST_COUNTED_WORDS)))
     for part in (slice(first, first + chunk) for first in range(0, tokens, chunk)):
         z = logits(rows[part], weight, bias, scale, softcap)
         losses.view(tokens)[part] = F.cross_entropy(
@@ -81,14 +106,19 @@ def _forward(
         if wanted & X:
             grads[X].view(tokens, d)[part] = dz @ wide_weight
         if wanted & WEIGHT:
-            totals[WEIGHT].addmm_(dz.T, widen(rows[part]))
+            totals[WEIGHT].addmm_(widen(dz.to(x.dtype)).T, widen(rows[part]))
+        if factors:
+            factors[0][part] = dz
         if wanted & BIAS:
             totals[BIAS] += dz.sum(0)
     for bit, total in totals.items():
         grads[bit].copy_(total)
+    if factors:
+        factors[1].copy_(rows)
+        factors[2].fill_(tokens)
     if reduction != NONE:
         losses = losses.sum() / (count if reduction == MEAN else 1)
-    return [losses, losses.new_ones(()), *grads.values()]
+    return [losses, factor, *grads.values(), *factors]
 
 
 def _fake_forward(
@@ -97,7 +127,8 @@ def _fake_forward(
     wanted: int, in_float: int, workspace: int,
 ) -> list[Tensor]:  # fmt: skip
     loss = x.new_empty(target.shape if reduction == NONE else (), dtype=wide_dtype(x))
-    return [loss, loss.new_empty(()), *_new_grads((x, weight, bias), wanted, in_float).values()]
+    grads = _new_grads((x, weight, bias), wanted, in_float)
+    return [loss, loss.new_empty(()), *grads.values(), *_new_factors(x, weight, target, wanted)]
 
 
 def _flops(x: Tensor, weight: Tensor, bias: Maybe, target: Tensor, *settings: Any) -> int:
@@ -114,4 +145,16 @@ forward = define(
     fake=_fake_forward,
     flops=_flops,
     check=check,
+)
+
+weight_gradient = define(
+    "cross_entropy_weight_gradient(Tensor dlogits, Tensor rows, Tensor count, bool in_float) "
+    "-> Tensor",
+    reference=lambda dlogits, rows, _, in_float: (widen(dlogits).T @ widen(rows)).to(
+        gradient_dtype(rows, in_float)
+    ),
+    fake=lambda dlogits, rows, _, in_float: rows.new_empty(
+        (dlogits.shape[1], rows.shape[1]), dtype=gradient_dtype(rows, in_float)
+    ),
+    flops=lambda dlogits, rows, *_: 2 * dlogits.numel() * rows.shape[1],
 )

@@ -1,12 +1,30 @@
 """Errors that name the argument, what came and what was expected."""
 
+import threading
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+_NUMBER_TYPES = (float, int, Real, torch.SymFloat, torch.SymInt)
+_kept = threading.local()
+
+
+def keeping_errors(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """For a kernel that C++ calls. Nothing of its exception gets back through that call."""
+
+    def run(*args: Any) -> Any:
+        try:
+            return kernel(*args)
+        except BaseException as error:
+            _kept.error = error
+            raise
+
+    return run
 
 
 def raise_better(
@@ -15,6 +33,9 @@ def raise_better(
     """Raises in place of an error that crossed LibTorch's stable ABI, which keeps only its text."""
     if type(error) is not RuntimeError:
         return
+    if "error" in vars(_kept):
+        # In a variable, it would form a cycle with its traceback, which holds the kernel's tensors.
+        raise vars(_kept).pop("error") from None
     if str(error).startswith("CUDA out of memory"):
         raise torch.OutOfMemoryError(str(error)) from None
     try:
@@ -28,6 +49,13 @@ def check_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, but got {type(value).__name__}")
     return value
+
+
+def check_numbers(values: dict[str, object]) -> None:
+    """The ops would take a tensor's value too, and lose its gradient."""
+    for name, value in values.items():
+        if not isinstance(value, _NUMBER_TYPES):
+            raise TypeError(f"{name} is a {type(value).__name__}, expected a number")
 
 
 def check_alike(required: dict[str, object], optional: dict[str, object]) -> None:

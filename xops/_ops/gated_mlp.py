@@ -22,7 +22,7 @@ from xops._ops.activation import gated, gated_grads
 from xops._ops.adapters import Adapters
 from xops._ops.errors import check_alike, check_has_rows, check_shape
 from xops._ops.library import define
-from xops._ops.tensors import Maybe, any_width, as_matrix, given, own, token_count
+from xops._ops.tensors import Maybe, any_width, as_matrix, given, new_padded, own, token_count
 
 X, W1, W2, W3, B1, B2, B3 = BITS = tuple(1 << i for i in range(7))
 BELOW_HIDDEN = X | W1 | W2 | B1 | B2
@@ -61,12 +61,6 @@ def project(
     return lora.add(0, x, gate), lora.add(1, x, up)
 
 
-def _new_saved(x: Tensor, planes: int, h: int) -> Tensor:
-    pitch = (h + 63) // 64 * 64  # as padded() in csrc/ops/call.h
-    t = token_count(x)
-    return x.new_empty_strided((planes, t, h), (t * pitch, pitch, 1))
-
-
 def _forward(
     x: Tensor, w1: Tensor, w2: Maybe, w3: Tensor, b1: Maybe, b2: Maybe, b3: Maybe,
     activation: int, planes: int, *rest: Any,
@@ -76,7 +70,7 @@ def _forward(
     hidden = gated(gate, up, activation)
     results = [own(lora.add(2, hidden, F.linear(hidden, w3, b3)), (*x.shape[:-1], w3.shape[0]))]
     if planes:
-        results.append(_new_saved(x, planes, w3.shape[1]))
+        results.append(new_padded(x, planes, token_count(x), w3.shape[1]))
         for index, values in enumerate((gate, up) if planes == 2 else (hidden,)):
             results[1][index] = values
     return results + lora.new_u(x)
@@ -86,7 +80,7 @@ def _fake_forward(
     x: Tensor, w1: Tensor, w2: Maybe, w3: Tensor, b1: Maybe, b2: Maybe, b3: Maybe,
     activation: int, planes: int, *lora: Any,
 ) -> list[Tensor]:  # fmt: skip
-    saved = [_new_saved(x, planes, w3.shape[1])] if planes else []
+    saved = [new_padded(x, planes, token_count(x), w3.shape[1])] if planes else []
     return [x.new_empty((*x.shape[:-1], w3.shape[0])), *saved, *Adapters(*lora).new_u(x)]
 
 

@@ -35,6 +35,12 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(token_count(tensor), tensor.shape[-1])
 
 
+def new_padded(like: Tensor, *sizes: int) -> Tensor:
+    """With the rows' stride that padded() in csrc/ops/call.h gives."""
+    wide = *sizes[:-1], (sizes[-1] + 63) // 64 * 64
+    return like.new_empty_strided(sizes, [math.prod(wide[d + 1 :]) for d in range(len(wide))])
+
+
 def own(matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Reshapes a new matrix without making it a view, which a caller could not modify in place."""
     result: Tensor = torch.ops.aten._unsafe_view(matrix.contiguous(), shape)

@@ -2,19 +2,25 @@
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.amp.autocast_mode import is_autocast_available
 
 from xops._ops.cast import cast
+from xops.functional.saving import owns_saved
 
 _CASTABLE = (torch.float32, torch.bfloat16, torch.float16)  # autocast leaves float64 alone
+_saved_copies: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # by the weight's id
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The dtype of the autocast that is on for the tensor's device, if one is."""
-    if not torch._C._is_any_autocast_enabled() or not isinstance(tensor, Tensor):
+    if not isinstance(tensor, Tensor):
+        return None
+    # This quick test does not know of every kind of device, such as MPS.
+    if not torch._C._is_any_autocast_enabled() and (tensor.is_cuda or tensor.is_cpu):
         return None
     device = "cuda" if tensor.is_cuda else tensor.device.type  # the second takes a microsecond
     if (device == "cuda" or is_autocast_available(device)) and torch.is_autocast_enabled(device):
@@ -25,8 +31,22 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
 def autocast_inputs(inputs: Sequence[Any]) -> Sequence[Any]:
     """The inputs as autocast would hand them to a matrix product."""
     dtype = autocast_dtype(inputs[0])
-    if dtype is None:
-        return inputs
+    return inputs if dtype is None else cast_all(inputs, dtype)
+
+
+def is_saved_elsewhere(weight: Any, copy: Any) -> bool:
+    """For a forward: whether an earlier call has saved its own cast of this weight.
+
+    Calls that share a weight would hold a copy each until the backward, where autocast's cache
+    holds one. So all but the first save the weight itself, and cast it again.
+    """
+    if copy is weight or not owns_saved(copy):
+        return False
+    return _saved_copies.setdefault(id(weight), copy) is not copy
+
+
+def cast_all(inputs: Sequence[Any], dtype: torch.dtype) -> list[Any]:
+    """Casts the floating-point tensors among the inputs, in one launch."""
     results = list(inputs)
     indices = [
         index

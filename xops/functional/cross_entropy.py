@@ -8,45 +8,93 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xops._ops import cross_entropy as ops
-from xops._ops.cross_entropy import NONE, REDUCTIONS
+from xops._ops.cross_entropy import NONE, REDUCTIONS, WEIGHT, WEIGHT_LATER, X
+from xops._ops.errors import check_numbers
 from xops._ops.scale import scale, scale_in_place
-from xops._ops.tensors import Maybe, as_matrix
-from xops.functional.autocast import autocast_inputs
+from xops._ops.tensors import Maybe, as_matrix, token_count, wide_dtype
+from xops.functional.autocast import autocast_inputs, cast_all, is_saved_elsewhere
 from xops.functional.entry import differentiable, refuse_double_backward
-from xops.functional.saving import gradient_bits, is_last_use, owns_saved, spread
+from xops.functional.saving import claim_saved, gradient_bits, owns_saved, spread
 
 # For a chunk of tokens. The parts of a split product come on top, and keep the whole below 1 GiB.
 WORKSPACE_BYTES = 880 << 20
 
 
-class _LinearCrossEntropy(torch.autograd.Function):
+def _has_few_tokens(x: Tensor, in_float: int) -> bool:
+    """Whether the weight's gradient is larger than the log-probabilities that eager would save.
+
+    A traced number of tokens that may vary gives False, so that one graph serves them all.
+    """
+    if not isinstance(x, Tensor) or x.dim() == 0:
+        return False  # the op says what is wrong
+    gradient_bytes = x.shape[-1] * ops.gradient_dtype(x, in_float & WEIGHT).itemsize
+    return (token_count(x) * wide_dtype(x).itemsize < gradient_bytes) is True
+
+
+class _ReducedLoss(torch.autograd.Function):
+    """The forward computes the gradients, and the backward scales them."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Maybe, *rest: Any) -> Any:
         target, *settings = rest
-        bits = gradient_bits((x, weight, bias), ctx.needs_input_grad)
-        inputs = (*autocast_inputs((x, weight, bias)), target)
-        ctx.per_token = settings[1] == NONE
-        if ctx.per_token:  # each token's share of the gradients is known only in the backward
-            ctx.save_for_backward(*inputs)
-            ctx.settings = (*settings, *bits, WORKSPACE_BYTES)
-            return ops.forward(*inputs, None, *settings, 0, 0, WORKSPACE_BYTES)[0]
-        loss, *saved = ops.forward(*inputs, None, *settings, *bits, WORKSPACE_BYTES)
+        wanted, in_float = gradient_bits((x, weight, bias), ctx.needs_input_grad)
+        inputs = autocast_inputs((x, weight, bias))
+        if wanted & WEIGHT and _has_few_tokens(inputs[0], in_float):
+            wanted += WEIGHT_LATER - WEIGHT
+        ctx.wanted, ctx.in_float = wanted, in_float
+        loss, *saved = ops.forward(
+            *inputs, target, None, *settings, wanted, in_float, WORKSPACE_BYTES
+        )
         ctx.save_for_backward(*saved)
-        ctx.owns_saved = owns_saved(loss)
+        ctx.owns_saved, ctx.claimed = owns_saved(loss), False
         return loss
 
     @staticmethod
     def backward(ctx: Any, dloss: Tensor) -> tuple[Maybe, ...]:
         refuse_double_backward()
-        if ctx.per_token:
-            _, _, *grads = ops.forward(*ctx.saved_tensors, dloss, *ctx.settings)
+        factor, *grads = ctx.saved_tensors
+        new = []
+        if ctx.wanted & WEIGHT_LATER:
+            *grads, dlogits, rows, count = grads
+            new.append(ops.weight_gradient(dlogits, rows, count, bool(ctx.in_float & WEIGHT)))
+        if claim_saved(ctx):
+            scale_in_place(grads + new, factor, dloss)
         else:
-            factor, *grads = ctx.saved_tensors
-            if is_last_use(ctx):
-                scale_in_place(grads, factor, dloss)
-            else:
-                grads = scale(grads, factor, dloss)
+            grads = grads and scale(grads, factor, dloss)
+            if new:
+                scale_in_place(new, factor, dloss)
+        place = 1 if ctx.wanted & X else 0
+        return spread(grads[:place] + new + grads[place:], ctx.needs_input_grad)
+
+
+class _TokenLosses(torch.autograd.Function):
+    """Each token's share of the gradients is known only in the backward, which starts again."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Maybe, *rest: Any) -> Any:
+        target, *settings = rest
+        bits = gradient_bits((x, weight, bias), ctx.needs_input_grad)
+        inputs = autocast_inputs((x, weight, bias))
+        losses = ops.forward(*inputs, target, None, *settings, 0, 0, WORKSPACE_BYTES)[0]
+        kept = weight if is_saved_elsewhere(weight, inputs[1]) else inputs[1]
+        ctx.save_for_backward(inputs[0], kept, inputs[2], target)
+        ctx.settings = (*settings, *bits, WORKSPACE_BYTES)
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, dlosses: Tensor) -> tuple[Maybe, ...]:
+        refuse_double_backward()
+        saved = ctx.saved_tensors
+        _, _, *grads = ops.forward(*cast_all(saved, saved[0].dtype), dlosses, *ctx.settings)
         return spread(grads, ctx.needs_input_grad)
+
+
+def _training(
+    x: Tensor, weight: Tensor, bias: Maybe, target: Tensor, ignore_index: int, reduction: int,
+    *rest: Any,
+) -> Any:  # fmt: skip
+    function: Any = _TokenLosses if reduction == NONE else _ReducedLoss
+    return function.apply(x, weight, bias, target, ignore_index, reduction, *rest)
 
 
 def _inference(x: Tensor, weight: Tensor, bias: Maybe, target: Tensor, *settings: Any) -> Any:
@@ -71,7 +119,7 @@ def _plain(
 _linear_cross_entropy = differentiable(
     "linear_cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor target, int ignore_index, "
     "int reduction, float smoothing, float scale, float softcap) -> Tensor",
-    function=_LinearCrossEntropy,
+    training=_training,
     inference=_inference,
     plain=_plain,
 )
@@ -107,6 +155,10 @@ def linear_cross_entropy(
     """
     if reduction not in REDUCTIONS:
         raise ValueError(f'reduction is {reduction!r}, expected "mean", "sum" or "none"')
+    numbers = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
+    check_numbers(
+        numbers | {"logit_scale": logit_scale, "softcap": 1 if softcap is None else softcap}
+    )
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing is {label_smoothing}, expected 0 to 1")
     if softcap is not None and not 0 < softcap < math.inf:

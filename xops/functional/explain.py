@@ -1,6 +1,8 @@
 """Which tier and plan a call gets, and why."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,6 +48,7 @@ class Explanation:
 
 def explain(x: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Explanation:
     """How `swiglu` runs these arguments under the current autocast, with every gradient wanted."""
+    given = {"dx": x, "dw1": w1, "dw2": w2, "dw3": w3}
     with torch.no_grad():
         x, w1, w2, w3 = autocast_inputs((x, w1, w2, w3))
     gated_mlp.check(x, w1, w2, w3, None, None, None)
@@ -65,30 +68,44 @@ def explain(x: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Explanation:
         return Explanation(tier.name, reason, x.dtype)
     (h, d), o = w1.shape, w3.shape[0]
     transposed = (w1.stride(1) != 1 and w2.stride(1) != 1, w3.stride(1) != 1)
-    launches = plan_launches(x.numel() // d, d, h, o, gpu.multi_processor_count, transposed)
-    return Explanation(tier.name, reason, x.dtype, launches)
+    in_float = [name for name, tensor in given.items() if tensor.dtype == torch.float32]
+    products = step_products(x.numel() // d, d, h, o, transposed, in_float)
+    return Explanation(
+        tier.name, reason, x.dtype, plan_launches(products, gpu.multi_processor_count)
+    )
 
 
-def plan_launches(
-    t: int, d: int, h: int, o: int, sm_count: int, transposed: tuple[bool, bool] = (False, False)
-) -> tuple[Launch, ...]:
-    """The GEMM launches of a training step. Needs the extension, but no GPU.
+def step_products(
+    t: int, d: int, h: int, o: int, transposed: tuple[bool, bool] = (False, False),
+    in_float: Collection[str] = (),
+) -> dict[str, Any]:  # fmt: skip
+    """The planner's shape of each product of a training step, in order.
 
-    `transposed` says whether w1 and w2, and whether w3, lie in memory by columns.
+    `transposed` says whether w1 and w2, and whether w3, lie in memory by columns. `in_float` names
+    the gradients that are in fp32.
     """
-    from xops._C import Kind, Shape, Shared, next_launch_size, plan, tiles
+    from xops._C import Shape
 
-    steps = [
-        (Kind.gate_up, {"gate, up, hidden": Shape(t, h, d, transposed_b=transposed[0])}),
-        (Kind.linear, {"y": Shape(t, o, h, transposed_b=transposed[1])}),
-        (Kind.gate_up_grad, {"dgate, dup": Shape(t, h, o, transposed_b=not transposed[1])}),
-    ]
-    left = {
-        "dw3": Shape(o, h, t, transposed_b=True),
-        "dw1": Shape(h, d, t, transposed_b=True),
-        "dw2": Shape(h, d, t, transposed_b=True),
-        "dx": Shape(t, d, h, terms=2, transposed_b=not transposed[0]),
+    inner, down = transposed
+    sizes = {  # M, N, K, the number of terms, and whether B is transposed
+        "gate, up, hidden": (t, h, d, 1, inner),
+        "y": (t, o, h, 1, down),
+        "dgate, dup": (t, h, o, 1, not down),
+        "dw3": (o, h, t, 1, True),
+        "dw1": (h, d, t, 1, True),
+        "dw2": (h, d, t, 1, True),
+        "dx": (t, d, h, 2, not inner),
     }
+    return {name: Shape(*size, float_out=name in in_float) for name, size in sizes.items()}
+
+
+def plan_launches(shapes: dict[str, Any], sm_count: int) -> tuple[Launch, ...]:
+    """The GEMM launches of what `step_products` returned. Needs the extension, but no GPU."""
+    from xops._C import Kind, Shared, next_launch_size, plan, tiles
+
+    left = dict(shapes)
+    alone = zip((Kind.gate_up, Kind.linear, Kind.gate_up_grad), shapes, strict=False)
+    steps = [(kind, {name: left.pop(name)}) for kind, name in alone]
     while left:
         names = list(left)[: next_launch_size(list(left.values()), sm_count, "dw3" in left)]
         steps.append((Kind.linear, {name: left.pop(name) for name in names}))

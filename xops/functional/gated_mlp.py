@@ -13,18 +13,22 @@ from xops._ops.activation import SILU, activate, gelu_activation
 from xops._ops.gated_mlp import B3, BELOW_HIDDEN, W1, W2, W3, X
 from xops._ops.tensors import Maybe
 from xops.functional import distributed, quantized
-from xops.functional.autocast import autocast_inputs
+from xops.functional.autocast import autocast_inputs, cast_all, is_saved_elsewhere
 from xops.functional.entry import differentiable, refuse_double_backward
-from xops.functional.saving import factor_bits, gradient_bits, is_last_use, owns_saved, spread
+from xops.functional.saving import claim_saved, factor_bits, gradient_bits, owns_saved, spread
 
 
 def _planes(needs: int, recompute: bool) -> int:
     return 0 if recompute else 2 if needs & BELOW_HIDDEN else 1 if needs & W3 else 0
 
 
-def _kept(needs: int, recompute: bool, results: list[Tensor], inputs: Sequence[Any]) -> Any:
+def _kept(
+    ctx: Any, needs: int, recompute: bool, results: list[Tensor], given: Any, inputs: Sequence[Any]
+) -> Any:
     """The backward's tensors after dy, with None for what these gradients do not need."""
-    x, w1, w2, w3, b1, b2, _ = inputs
+    ctx.owns_saved, ctx.claimed = not recompute and owns_saved(results[0]), False
+    ctx.casts_again = inputs is not given and is_saved_elsewhere(given[3], inputs[3])
+    x, w1, w2, w3, b1, b2, _ = (inputs[0], *given[1:]) if ctx.casts_again else inputs
     if recompute and needs != B3:
         return None, x, w1, w2, w3, b1, b2
     return (
@@ -38,9 +42,12 @@ def _kept(needs: int, recompute: bool, results: list[Tensor], inputs: Sequence[A
     )
 
 
-def _backward_op(ctx: Any) -> Any:
+def _backward(ctx: Any, dy: Tensor, kept: Sequence[Any], *settings: Any) -> tuple[Maybe, ...]:
     refuse_double_backward()
-    return ops.backward_overwriting if is_last_use(ctx) else ops.backward
+    if ctx.casts_again:
+        kept = cast_all(kept, dy.dtype)
+    op = ops.backward_overwriting if claim_saved(ctx) else ops.backward
+    return spread(op(dy, *kept, *settings), ctx.needs_input_grad)
 
 
 class _GatedMLP(torch.autograd.Function):
@@ -51,15 +58,13 @@ class _GatedMLP(torch.autograd.Function):
         inputs = autocast_inputs(given)
         planes = _planes(wanted, recompute)
         results: list[Tensor] = ops.forward(*inputs, activation, planes, *adapters.NONE)
-        ctx.save_for_backward(*_kept(wanted, recompute, results, inputs))
+        ctx.save_for_backward(*_kept(ctx, wanted, recompute, results, given, inputs))
         ctx.settings = (activation, inputs[2] is None, wanted, in_float, *adapters.NONE, None)
-        ctx.owns_saved = owns_saved(results[0])
         return results[0]
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
-        op = _backward_op(ctx)
-        return spread(op(dy, *ctx.saved_tensors, *ctx.settings), ctx.needs_input_grad)
+        return _backward(ctx, dy, ctx.saved_tensors, *ctx.settings)
 
 
 class _AdaptedMLP(torch.autograd.Function):
@@ -67,24 +72,22 @@ class _AdaptedMLP(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        activation, recompute, settings, seed, *factors = args[7:]
-        wanted, in_float = gradient_bits(args[:7], ctx.needs_input_grad)
+        given, (activation, recompute, settings, seed, *factors) = args[:7], args[7:]
+        wanted, in_float = gradient_bits(given, ctx.needs_input_grad)
         wanted |= factor_bits(ctx.needs_input_grad[11:])
-        needs, inputs = adapters.needs(wanted, settings), autocast_inputs(args[:7])
+        needs, inputs = adapters.needs(wanted, settings), autocast_inputs(given)
         dense, planes = quantized.dense(inputs, inputs[0].dtype), _planes(needs, recompute)
         results: list[Tensor] = ops.forward(*dense, activation, planes, settings, seed, factors)
-        kept, u = _kept(needs, recompute, results, inputs), results[-1] if factors else None
-        quantized.save_for_backward(ctx, *kept, seed, u, *factors)
+        kept = _kept(ctx, needs, recompute, results, given, inputs)
+        quantized.save_for_backward(ctx, *kept, seed, results[-1] if factors else None, *factors)
         ctx.settings = (activation, inputs[2] is None, wanted, in_float), settings
-        ctx.owns_saved = owns_saved(results[0])
         return results[0]
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
-        op = _backward_op(ctx)
         saved, (own, settings) = quantized.saved_tensors(ctx, dy.dtype), ctx.settings
         seed, u, *factors = saved[7:]
-        return spread(op(dy, *saved[:7], *own, settings, seed, factors, u), ctx.needs_input_grad)
+        return _backward(ctx, dy, saved[:7], *own, settings, seed, factors, u)
 
 
 def _inference(*args: Any) -> Any:
@@ -106,11 +109,14 @@ _ARGUMENTS = (
     "int activation, bool recompute"
 )
 gated_mlp = differentiable(
-    f"gated_mlp({_ARGUMENTS}) -> Tensor", function=_GatedMLP, inference=_inference, plain=_plain
+    f"gated_mlp({_ARGUMENTS}) -> Tensor",
+    training=_GatedMLP.apply,
+    inference=_inference,
+    plain=_plain,
 )
 adapted_mlp = differentiable(
     f"adapted_mlp({_ARGUMENTS}, {adapters.SCHEMA}) -> Tensor",
-    function=_AdaptedMLP,
+    training=_AdaptedMLP.apply,
     inference=_inference,
     plain=_plain,
 )

@@ -34,7 +34,7 @@ def _plain(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
 
 _fused = differentiable(
     "gated_mul(Tensor gate, Tensor? up, int activation) -> Tensor",
-    function=_GatedMul,
+    training=_GatedMul.apply,
     inference=ops.forward,
     plain=_plain,
 )

@@ -1,14 +1,13 @@
 """Projections and gated MLPs with low-rank adapters."""
 
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 from torch import Tensor
 
 from xops._ops.activation import SILU, gelu_activation
 from xops._ops.adapters import MOST_IN_PROJECTION
-from xops._ops.errors import check_tensor
+from xops._ops.errors import check_numbers, check_tensor
 from xops._ops.tensors import Maybe
 from xops.functional.adapted import Layer, LoRA, mlp, project
 
@@ -43,10 +42,9 @@ def _checked(name: str, given: Any) -> Sequence[LoRA]:
             )
         for letter, factor in zip("ab", adapter, strict=False):
             check_tensor(f"{letter} of {name}'s adapter", factor)
-        for field, value in (("scale", adapter.scale), ("dropout", adapter.dropout)):
-            if not isinstance(value, Real):
-                kind = type(value).__name__
-                raise TypeError(f"{field} of {name}'s adapter is a {kind}, expected a number")
+        if type(adapter.scale) is not float or type(adapter.dropout) is not float:
+            whose = f"of {name}'s adapter"
+            check_numbers({f"scale {whose}": adapter.scale, f"dropout {whose}": adapter.dropout})
         if not 0 <= adapter.dropout <= 1:
             raise ValueError(f"dropout of {name}'s adapter is {adapter.dropout}, expected 0 to 1")
     return adapters

@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 
 from xops._ops import operand_sum as ops
-from xops.functional.autocast import autocast_inputs
+from xops.functional.autocast import autocast_inputs, cast_all, is_saved_elsewhere
 from xops.functional.entry import differentiable, refuse_double_backward
 
 
 class _OperandSum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
-        a, b = autocast_inputs((a, b))
-        results = tuple(ops.forward(a, b))
+        copies = autocast_inputs((a, b))
+        results = tuple(ops.forward(*copies))
+        pairs = zip((a, b), copies, strict=True)
+        a, b = [given if is_saved_elsewhere(given, copy) else copy for given, copy in pairs]
         wants_a, wants_b = ctx.needs_input_grad
         ctx.save_for_backward(a if wants_b else None, b if wants_a else None)
         return results
@@ -22,7 +24,7 @@ class _OperandSum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dproduct: Tensor, dsums: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        a, b = ctx.saved_tensors
+        a, b = cast_all(ctx.saved_tensors, dproduct.dtype)
         return (
             None if b is None else torch.addmm(dsums[:, None], dproduct, b.T),
             None if a is None else a.T @ dproduct,
@@ -31,7 +33,7 @@ class _OperandSum(torch.autograd.Function):
 
 _operand_sum = differentiable(
     "gemm_fused_operand_sum(Tensor a, Tensor b) -> (Tensor, Tensor)",
-    function=_OperandSum,
+    training=_OperandSum.apply,
     inference=lambda a, b: tuple(ops.forward(*autocast_inputs((a, b)))),
     plain=lambda a, b: tuple(ops.plain(a, b)),
 )

@@ -10,7 +10,7 @@ from xops._ops import projections as ops
 from xops._ops.cast import cast
 from xops._ops.tensors import Maybe
 from xops.functional import quantized
-from xops.functional.autocast import autocast_inputs
+from xops.functional.autocast import autocast_inputs, cast_all, is_saved_elsewhere
 from xops.functional.entry import differentiable, refuse_double_backward
 from xops.functional.saving import factor_bits, gradient_bits, spread
 
@@ -32,6 +32,9 @@ class _Projections(torch.autograd.Function):
         u = results.pop() if factors else None
         needs_x = ctx.wide or adapters.needs(ctx.wanted, ctx.settings) & ops.WEIGHTS
         kept = weights if wanted & ops.X else []
+        ctx.casts_again = bool(kept) and is_saved_elsewhere(inputs[1], kept[0])
+        if ctx.casts_again:
+            kept = _given(inputs[1:4])
         quantized.save_for_backward(ctx, x if needs_x else None, seed, u, *factors, *kept)
         return tuple(results)
 
@@ -41,6 +44,8 @@ class _Projections(torch.autograd.Function):
         x, seed, u, *rest = quantized.saved_tensors(ctx, dys[0].dtype)
         count = len(ctx.settings) // 2
         lora, weights = (ctx.settings, seed, rest[:count]), rest[count:]
+        if ctx.casts_again:
+            weights = cast_all(weights, dys[0].dtype)
         wanted = ctx.wanted % (1 << adapters.FIRST_BIT) if ctx.wide else ctx.wanted
         grads = (
             ops.backward(list(dys), x, weights, wanted, ctx.in_float, *lora, u) if wanted else []
@@ -65,7 +70,7 @@ def _plain(x: Tensor, *args: Any) -> list[Tensor]:
 projections = differentiable(
     "projections(Tensor x, Tensor w1, Tensor? w2, Tensor? w3, Tensor? b1, Tensor? b2, Tensor? b3, "
     f"bool wide, {adapters.SCHEMA}) -> Tensor[]",
-    function=_Projections,
+    training=_Projections.apply,
     inference=_inference,
     plain=_plain,
 )

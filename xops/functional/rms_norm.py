@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from xops._ops import rms_norm as ops
+from xops._ops.errors import check_numbers
 from xops._ops.tensors import Maybe
 from xops.functional import distributed
 from xops.functional.autocast import promote_under_autocast
@@ -47,7 +48,7 @@ class _ForkedRMSNorm(_RMSNorm):
 
 _rms_norm = differentiable(
     "rms_norm(Tensor x, Tensor? weight, Tensor? residual, float eps, float offset) -> Tensor[]",
-    function=_RMSNorm,
+    training=_RMSNorm.apply,
     inference=ops.forward,
     plain=ops.plain,
 )
@@ -73,6 +74,8 @@ def rms_norm(
         offset: added to the weight in fp32; 1 for Gemma.
         residual: like x. With it, the result is (rms_norm(x + residual), x + residual).
     """
+    if type(eps) is not float or type(offset) is not float:
+        check_numbers({"eps": eps, "offset": offset})
     if residual is not None:
         x, residual = promote_under_autocast(x, residual)
     if distributed.is_distributed(x, weight):
@@ -84,7 +87,7 @@ def rms_norm(
 
 def forked_rms_norm(x: Tensor, weight: Maybe, eps: float, offset: float) -> Any:
     """The norm, and x for the residual stream, whose gradient then joins dx within the kernel."""
-    if is_recorded(x) and not distributed.is_distributed(x, weight):
+    if type(eps) is float and is_recorded(x) and not distributed.is_distributed(x, weight):
         apply: Any = _ForkedRMSNorm.apply
         return apply(x, weight, None, eps, offset)
     return rms_norm(x, weight, eps, offset=offset), x

@@ -44,7 +44,7 @@ class _Rope(torch.autograd.Function):
 
 _rope = differentiable(
     "rope(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved) -> Tensor[]",
-    function=_Rope,
+    training=_Rope.apply,
     inference=lambda *args: ops.forward(*args, False),
     plain=lambda q, k, *rest: [ops.rotate(q, *rest), ops.rotate(k, *rest)],
 )

@@ -40,10 +40,20 @@ def owns_saved(result: Tensor) -> bool:
     )
 
 
-def is_last_use(ctx: Any) -> bool:
-    """For a backward whose forward set `ctx.owns_saved`."""
-    return bool(
+def claim_saved(ctx: Any) -> bool:
+    """Whether this backward may overwrite what was saved. If so, no later one can run.
+
+    The forward has set `ctx.owns_saved`, and `ctx.claimed` to False.
+    """
+    if ctx.claimed:
+        raise RuntimeError(
+            "xops overwrote this call's saved tensors in an earlier backward that did not finish. "
+            "Run the forward again, or pass retain_graph=True to a backward that may be repeated."
+        )
+    if (
         ctx.owns_saved
         and not torch.compiler.is_compiling()
         and not torch._C._autograd._get_current_graph_task_keep_graph()
-    )
+    ):
+        ctx.claimed = True
+    return bool(ctx.claimed)
