@@ -1,7 +1,7 @@
 """Times each GEMM launch of a training step under every compiled tile, beside the planner's choice.
 
-The times are the GPU's alone, taken in place by the profiler. They are what the constants in
-csrc/gemm/cost.h are fitted to.
+The times are the GPU's alone, taken in place by the profiler. benchmarks.fit fits the planner's
+constants to them. Without a GPU, the steps run and there is nothing to time.
 """
 
 import argparse
@@ -19,9 +19,8 @@ from tqdm import tqdm
 
 from benchmarks.cases import Case
 from benchmarks.contenders import Problem
-from benchmarks.runner import shape
-from xops import _C
-from xops._ops import gated_mlp
+from benchmarks.runner import DEVICE, shape
+from xops import _C, swiglu
 
 LAUNCHES = {
     "gate_up": _C.Kind.gate_up,
@@ -33,20 +32,16 @@ Setting = dict[str, Any]  # arguments of _C.constrain; empty for the planner's o
 
 
 def make_step(case: Case) -> Callable[[], object]:
-    problem, (t, d, h) = Problem(case, "cuda"), case.shape
-    x, dy = (problem.random(t, d, computed=True) for _ in range(2))
-    sets = itertools.cycle([problem.weights(False, True) for _ in range(problem.weight_sets)])
-    b1, b2, b3 = (problem.random(n, computed=True) if case.bias else None for n in (h, h, d))
+    problem, (t, d, _) = Problem(case, DEVICE), case.shape
+    x, dy = problem.random(t, d), problem.random(t, d, computed=True)
+    sets = itertools.cycle([problem.weights(packed=False) for _ in range(problem.weight_sets)])
 
-    def step() -> None:
-        args = (x, *next(sets), b1, b2)
-        if "inference" in case.passes:
-            gated_mlp.forward(*args, b3, 0, 0)
-        else:
-            _, saved = gated_mlp.forward(*args, b3, 0, 2)
-            gated_mlp.backward_overwriting(
-                dy, saved, *args, 0, False, 0b1111111 if case.bias else 0b1111, 0
-            )
+    def step() -> object:
+        inputs = (x, *next(sets))
+        if "inference" not in case.passes:
+            return torch.autograd.grad(swiglu(*inputs), inputs, dy)
+        with torch.no_grad():
+            return swiglu(*inputs)
 
     return step
 
@@ -92,24 +87,39 @@ def sweep(case: Case, settings: list[Setting], rounds: int) -> list[dict[str, An
     steps = max(2, min(10, int(5e11 // (t * d * h))))
     order = [i for _ in range(rounds) for i in random.sample(range(len(settings)), len(settings))]
     step()
+    if DEVICE == "cpu":
+        return []
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for index in order:
             for kind in _C.Kind.__members__.values():
                 _C.constrain(kind, **settings[index])
             # The pause lets the host run ahead. Long steps need none, and would cool the GPU in it.
-            torch.cuda._sleep(3_000_000 if t * d * h < 1e10 else 1)
+            torch.cuda._sleep(5_000_000 if t * d * h < 1e10 else 1)
             for _ in range(steps):
                 step()
         torch.cuda.synchronize()
     assert profile.profiler is not None
     events = [e for e in profile.profiler.kineto_results.events() if e.device_type().name == "CUDA"]
+    return tabulate(case, settings, order, events)
+
+
+def tabulate(
+    case: Case, settings: list[Setting], order: list[int], events: list[Any]
+) -> list[dict[str, Any]]:
+    """The median time of each launch under each setting, without each turn's first step."""
     times: dict[tuple[str, int], list[float]] = defaultdict(list)
     for index, turn in zip(order, split_by_launch(events), strict=True):
         for launch, values in turn.items():
             if applies(settings[index], launch):
                 times[launch, index] += values[1:]
     return [
-        {"case": str(case), "launch": launch, **settings[index], "us": statistics.median(values)}
+        {
+            "case": str(case),
+            "shape": case.shape,
+            "launch": launch,
+            **settings[index],
+            "us": statistics.median(values),
+        }
         for (launch, index), values in sorted(times.items())
     ]
 
@@ -117,7 +127,21 @@ def sweep(case: Case, settings: list[Setting], rounds: int) -> list[dict[str, An
 def describe(row: dict[str, Any]) -> str:
     tile = _C.tiles(LAUNCHES[row["launch"]])[row["tile"]]
     schedule = "ping-pong" if tile.pingpong else "cooperative"
-    return f"{tile.m}x{tile.n} {schedule}, {row['shared']}, {row['splits']} splits"
+    return f"{tile.m}x{tile.n} {schedule}, sharing {row['shared'].name}, {row['splits']} splits"
+
+
+def print_choices(rows: list[dict[str, Any]]) -> None:
+    if not rows:
+        print("The steps ran, but there is no CUDA GPU whose launches could be timed.")
+    for (case, launch), group in itertools.groupby(rows, lambda row: (row["case"], row["launch"])):
+        planned, *forced = group
+        best = min(forced, key=lambda row: row["us"])
+        times = f"planned {planned['us']:8.1f}  best {best['us']:8.1f}"
+        print(f"{case:<28}{launch:<13}{times}  {describe(best)}")
+
+
+def write_json(rows: list[dict[str, Any]], path: Path) -> None:
+    path.write_text(json.dumps(rows, default=lambda shared: shared.name))
 
 
 def main() -> None:
@@ -138,13 +162,9 @@ def main() -> None:
         rows += sweep(
             Case(size, passes, bias=args.bias, cold=args.inference), settings, args.rounds
         )
-    for (case, launch), group in itertools.groupby(rows, lambda row: (row["case"], row["launch"])):
-        planned, *forced = group
-        best = min(forced, key=lambda row: row["us"])
-        times = f"planned {planned['us']:8.1f}  best {best['us']:8.1f}"
-        print(f"{case:<28}{launch:<13}{times}  {describe(best)}")
+    print_choices(rows)
     if args.json:
-        args.json.write_text(json.dumps(rows, default=str))
+        write_json(rows, args.json)
 
 
 if __name__ == "__main__":
