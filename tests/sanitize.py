@@ -16,10 +16,12 @@ from tests.references import both_losses, fused_norm
 from tests.support import constrained, step
 from xops import _C
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # where only this script is put to the test
+
 
 def gemms():
-    mlp = mlp_inputs("cuda", t=296, d=136, h=264)
-    loss = loss_inputs("cuda", t=296, d=136, v=341)
+    mlp = mlp_inputs(DEVICE, t=296, d=136, h=264)
+    loss = loss_inputs(DEVICE, t=296, d=136, v=341)
     for kind, shared in itertools.product(*(e.__members__.values() for e in (_C.Kind, _C.Shared))):
         in_loss = kind in (_C.Kind.live, _C.Kind.softmax)
         for tile in range(len(_C.tiles(kind))):
@@ -29,7 +31,7 @@ def gemms():
 
 def adapters():
     case = Adapted("swiglu", ((16,), (72,), (8, 8)), (0.3,))
-    inputs = case.inputs("cuda", t=296, d=136, h=840)
+    inputs = case.inputs(DEVICE, t=296, d=136, h=840)
     for kind in (_C.Kind.linear, _C.Kind.gate_up_grad):
         for tile, shared in itertools.product(
             range(len(_C.tiles(kind))), _C.Shared.__members__.values()
@@ -42,19 +44,22 @@ def adapters():
 def row_kernels():
     for dtype in (torch.bfloat16, torch.float32):
         for rows, width in ((300, 64), (600, 4096), (9, 341), (3, 20000), (3, 5001)):
-            inputs = norm_inputs("cuda", dtype, (rows, width), residual="contiguous")
+            inputs = norm_inputs(DEVICE, dtype, (rows, width), residual="contiguous")
             step(lambda *args: fused_norm(*args)[0], inputs)
         for rotary in (32, 6):
-            inputs = rope_inputs("cuda", dtype, rotary=rotary)
+            inputs = rope_inputs(DEVICE, dtype, rotary=rotary)
             step(lambda *args: xops.rope(*args)[0], inputs)
-        step(xops.silu_mul, {"gate": tensor((9, 682), "cuda", dtype)})
+        step(xops.silu_mul, {"gate": tensor((9, 682), DEVICE, dtype)})
     for options in ({"label_smoothing": 0.1}, {"logit_scale": 40.0}):
-        step(both_losses(**options)[0], loss_inputs("cuda", t=40, v=5003))
+        step(both_losses(**options)[0], loss_inputs(DEVICE, t=40, v=5003))
+    step(both_losses()[0], loss_inputs(DEVICE, t=40, d=136))
+    case = Adapted("swiglu", dropouts=(0.3,))
+    step(case.call, case.inputs(DEVICE, torch.float16))
 
 
 if __name__ == "__main__":
     gemms()
     adapters()
     row_kernels()
-    torch.cuda.synchronize()
-    print("ran every kernel")
+    torch.get_device_module(DEVICE).synchronize()
+    print(f"ran every call on {DEVICE}")

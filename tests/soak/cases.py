@@ -1,16 +1,13 @@
-"""Random shapes, strides and dtypes on a GPU, with a guard band on both sides of every allocation.
+"""Draws a call of any public function, and judges it by the accuracy rule."""
 
-    python -m tests.soak --cases 2000
-
-PyTorch takes another allocator only before its first allocation, so this is a program of its own.
-"""
-
-import argparse
-import ctypes
+import contextlib
 import functools
 import math
 import os
 import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -39,73 +36,42 @@ from tests.references import (
     eager_swiglu,
     fused_norm,
 )
-from tests.support import draws_for
+from tests.support import draws_for, on_tier
 from xops.functional import cross_entropy
-from xops.testing import assert_all_accurate, evaluate, limit_tier
+from xops.testing import assert_matches
 
-POISON = 0xFF  # NaN in every floating-point type, so that an unwritten or stray element shows
-GUARD = 512
-KINDS = (*["mlp"] * 3, *["lora"] * 3, "packed", "mul", "sum", "norm", "rope", "loss")
-ELEMENTS = 24_000_000  # in a case's largest matrix over all draws; each costs some 400 bytes
-
-
-class Arena:
-    """Hands out poisoned memory from one block, and reuses none of it within a case."""
-
-    def __init__(self, size):
-        self.size, self.base, self.used, self.spans, self.live = size, None, GUARD, [], set()
-        pointer, int_, size_t = ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t
-        self.callbacks = (
-            ctypes.CFUNCTYPE(pointer, size_t, int_, pointer)(self.allocate),
-            ctypes.CFUNCTYPE(None, pointer, size_t, int_, pointer)(self.free),
-        )
-        addresses = (ctypes.cast(callback, pointer).value for callback in self.callbacks)
-        torch._C._cuda_changeCurrentAllocator(torch._C._cuda_customAllocator(*addresses))
-        torch.cuda.init()
-        base = pointer()
-        runtime = ctypes.CDLL(f"libcudart.so.{torch.version.cuda.split('.')[0]}")
-        assert runtime.cudaMalloc(ctypes.byref(base), size_t(size)) == 0
-        self.base = base.value
-        self.__cuda_array_interface__ = {
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": (self.base, False),
-            "version": 2,
-        }
-        self.bytes = torch.as_tensor(self, device="cuda").fill_(POISON)
-
-    def allocate(self, size, _device, _stream):
-        if size == 0:
-            return None
-        start = self.used
-        self.used = -(-(start + size + GUARD) // GUARD) * GUARD
-        if self.used > self.size:
-            print("the arena is full", flush=True)
-            os._exit(1)
-        self.spans.append((start, start + size))
-        self.live.add(start)
-        return self.base + start
-
-    def free(self, address, *_):
-        if address:
-            self.live.remove(address - self.base)
-
-    def check_guards(self):
-        starts = [edge for begin, end in self.spans for edge in (begin - GUARD, end)]
-        indices = torch.tensor(starts, device="cuda")[:, None] + torch.arange(GUARD, device="cuda")
-        assert (self.bytes[indices] == POISON).all(), "a guard band was overwritten"
-
-    def rewind(self):
-        """Poisons everything after the last live allocation, and hands it out again."""
-        self.spans = [span for span in self.spans if span[0] in self.live]
-        kept = -(-(max((end for _, end in self.spans), default=0) + GUARD) // GUARD) * GUARD
-        self.bytes[kept : self.used].fill_(POISON)
-        self.used = kept
+PRODUCTS = (*["mlp"] * 3, *["lora"] * 3, "packed", "sum", "token losses", "reduced loss")
+KINDS = (*PRODUCTS, "mul", "norm", "rope")
+# In a case's largest matrix over all draws; each costs some 400 bytes.
+ELEMENTS = {"cuda": 24_000_000, "cpu": 200_000}
 
 
-def run_case(seed):
+@dataclass(frozen=True)
+class Case:
+    seed: int
+    label: str
+    fused: Callable
+    eager: Callable
+    make_inputs: Callable
+    draws: int
+    autocast: torch.dtype | None
+    tier: str
+    pools_scratch: bool  # without the pool, each small allocation has guard bands of its own
+    workspace: int
+
+
+def _fit(draws, t, widths, elements):
+    """Sizes that leave room for this many draws."""
+    while draws(t, *widths) * max(widths) * max(4 * t, sorted(widths)[1]) > elements:
+        if 4 * t > max(widths):
+            t = -(-t // 2)
+        else:
+            widths = [-(-width // 2) if width == max(widths) else width for width in widths]
+    return t, *widths
+
+
+def draw_case(seed, device):
     draw = random.Random(seed)
-    torch.manual_seed(seed)
 
     def size(most):
         value = math.exp(draw.uniform(math.log(4), math.log(most)))
@@ -115,16 +81,25 @@ def run_case(seed):
     def layout():
         return draw.choice((*LAYOUTS, "contiguous", "contiguous"))
 
+    kind = draw.choice(KINDS)
     dtype = draw.choice((torch.bfloat16, torch.bfloat16, torch.float16, torch.float32))
     autocast = draw.choice((None, None, None, torch.bfloat16, torch.float16))
     approximate = draw.choice((None, None, "none", "tanh"))
     options = {"approximate": approximate} if approximate else {}
     act = functools.partial(F.gelu, **options) if approximate else F.silu
-    t, d, h, o = draw.choice((1, size(300), size(6000))), size(1500), size(3000), size(1500)
-    draws = draws_for(d, h, o)
-    t = min(t, ELEMENTS // (4 * draws * max(d, h, o)))
-    most_draws = ELEMENTS // max(t * max(d, h, o), h * max(d, o))
-    kind = draw.choice(KINDS)
+    ignored = draw.choice((0, 0.5, 0.9))
+    ranks = tuple(tuple(size(256) for _ in range(draw.choice((0, 1, 1, 1, 2)))) for _ in range(3))
+
+    def draws(t, *widths):
+        """Settled before any result is seen. Few tokens or a low rank leave few free errors."""
+        if kind == "reduced loss":
+            return draws_for(1)
+        if kind == "token losses":
+            return draws_for(int(t * (1 - ignored)), *widths)
+        return draws_for(t, *widths, *(sum(ranks, ()) if kind == "lora" else ()))
+
+    t, widths = draw.choice((1, size(300), size(6000))), (size(1500), size(3000), size(1500))
+    t, d, h, o = _fit(draws, t, widths, ELEMENTS[device])
     mlp = {
         "biases": draw.sample(BIASES, draw.randint(0, 3)),
         "trained": draw.choice((NAMES, draw.sample(NAMES, draw.randint(0, 4)))),
@@ -136,33 +111,31 @@ def run_case(seed):
     rope = {"length": 1 + t // 64, "heads": (1 + h % 7, 1 + o % 3), "rotary": 2 * pairs}
     rope |= {"width": 2 * pairs + draw.choice((0, 0, 5, 16)), "q": layouts[0], "cos": layouts[1]}
     loss = draw.choice(({}, {}, {"softcap": 4.0}, {"label_smoothing": 0.1}))
-    ignored = draw.choice((0, 0.5, 0.9))
-    cross_entropy.WORKSPACE_BYTES = draw.choice((1 << 30, max(1 << 16, t * (d + h))))
 
-    ranks = tuple(tuple(size(256) for _ in range(draw.choice((0, 1, 1, 1, 2)))) for _ in range(3))
-    adapted = Adapted(
-        draw.choice(("linear", "qkv", "swiglu")), ranks, (draw.choice((0, 0.1)),), recompute
-    )
+    dropouts = (draw.choice((0, 0.1)),)
+    adapted = Adapted(draw.choice(("linear", "qkv", "swiglu")), ranks, dropouts, recompute)
     lora = {"w1": mlp["w1"], "h": h, "o": o} if adapted.kind == "swiglu" else {"widths": (h, o, d)}
     lora |= {"t": t, "d": d, "x": layouts[0], "factors": layouts[1]}
     adapter_dtype = draw.choice((dtype, torch.float32))
 
-    def make():
+    def make_inputs():
         if kind == "lora":
-            return adapted.inputs("cuda", dtype, adapter_dtype, **lora)
+            return adapted.inputs(device, dtype, adapter_dtype, **lora)
         if kind == "norm":
-            return norm_inputs("cuda", dtype, (t, h), x=layouts[0], residual=layouts[1])
+            return norm_inputs(device, dtype, (t, h), x=layouts[0], residual=layouts[1])
         if kind == "rope":
-            return rope_inputs("cuda", dtype, **rope)
-        if kind == "loss":
-            return loss_inputs("cuda", dtype, t, d, h, ignored, x=layouts[0], weight=layouts[1])
+            return rope_inputs(device, dtype, **rope)
+        if "loss" in kind:
+            inputs = loss_inputs(device, dtype, t, d, h, ignored, x=layouts[0], weight=layouts[1])
+            inputs["target"][-1].clamp_(min=0)  # the mean of no tokens is NaN
+            return inputs
         if kind == "mlp":
-            return mlp_inputs("cuda", dtype, t, d, h, o, **mlp)
+            return mlp_inputs(device, dtype, t, d, h, o, **mlp)
         if kind == "packed":
-            return pack(mlp_inputs("cuda", dtype, t, d, h, o, x=mlp["x"]))
+            return pack(mlp_inputs(device, dtype, t, d, h, o, x=mlp["x"]))
         shapes = ((t, h), (t, h)) if kind == "mul" else ((h, t), (t, d))
         return {
-            n: tensor(s, "cuda", dtype, a) for n, s, a in zip("ab", shapes, layouts, strict=True)
+            n: tensor(s, device, dtype, a) for n, s, a in zip("ab", shapes, layouts, strict=True)
         }
 
     functions = {
@@ -172,10 +145,7 @@ def run_case(seed):
             ),
             functools.partial(eager_swiglu, act=act),
         ),
-        "packed": (
-            functools.partial(xops.swiglu_packed, recompute=recompute),
-            eager_packed,
-        ),
+        "packed": (functools.partial(xops.swiglu_packed, recompute=recompute), eager_packed),
         "mul": (
             functools.partial(xops.gelu_mul if approximate else xops.silu_mul, **options),
             functools.partial(eager_silu_mul, act=act),
@@ -184,54 +154,49 @@ def run_case(seed):
         "sum": (xops.gemm_fused_operand_sum, eager_operand_sum),
         "norm": (fused_norm, eager_norm),
         "rope": [functools.partial(f, interleaved=interleaved) for f in (xops.rope, eager_rope)],
-        "loss": both_losses(reduction="none", **loss),
+        "token losses": both_losses(reduction="none", **loss),
+        "reduced loss": both_losses(reduction=draw.choice(("mean", "mean", "sum")), **loss),
     }[kind]
-    tier = draw.choice(("hopper", "hopper", "hopper", "portable"))
-    label = f"case {seed}, {kind} {t}x{d}x{h}x{o} {dtype} {autocast} {approximate} {tier}"
-    evaluations = []
-
-    def miss(draws):
-        for _ in range(draws):
-            # An early stop is an exception, which the arena's callbacks cannot pass on.
-            with limit_tier(tier), set_checkpoint_early_stop(False):
-                evaluations.append(evaluate(*functions, make(), autocast=autocast))
-        try:
-            assert_all_accurate(evaluations)
-        except AssertionError as error:
-            return f"{label}: {error}"
-        return None
-
-    # Among thousands of comparisons of two random errors, a few exceed the rule by chance. Such a
-    # case gets more draws, and the same rule then judges them together with the one that missed.
-    if first := miss(draws):
-        print(f"drawing more for {first}", flush=True)
-    return first and miss(min(32 * draws, most_draws) - draws)
-
-
-def main():
-    parser = argparse.ArgumentParser("python -m tests.soak", description=__doc__.splitlines()[0])
-    parser.add_argument("--cases", type=int, default=2000)
-    parser.add_argument("--first", type=int, default=0, help="the seed of the first case")
-    args = parser.parse_args()
-    os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # or xops pools its small allocations
-    arena = Arena(12 << 30)
-    failures, live_counts = 0, []
-    for seed in range(args.first, args.first + args.cases):
-        if failure := run_case(seed):
-            print(failure, flush=True)
-            failures += 1
-        arena.check_guards()
-        arena.rewind()
-        live_counts.append(len(arena.live))
-    # cuBLAS allocates its workspaces during the first cases.
-    leaked = live_counts[-1] - live_counts[len(live_counts) // 2]
-    print(
-        f"{args.cases} cases, {failures} mismatches, {leaked} leaks, guard bands intact",
-        flush=True,
+    in_16_bits = dtype != torch.float32 or (autocast and kind in PRODUCTS)
+    tier = "reference" if device == "cpu" else "portable"
+    if tier == "portable" and torch.cuda.get_device_capability() == (9, 0) and in_16_bits:
+        tier = draw.choice(("hopper", "hopper", "hopper", "portable"))
+    return Case(
+        seed,
+        f"case {seed}, {kind} {t}x{d}x{h}x{o} {dtype} {autocast} {approximate} {tier}",
+        *functions,
+        make_inputs,
+        draws=draws(t, d, h, o),
+        autocast=autocast,
+        tier=tier,
+        pools_scratch=draw.random() < 0.5,
+        workspace=draw.choice((1 << 30, max(1 << 16, t * (d + h)))),
     )
-    # Leaves at once: at a normal exit, PyTorch frees memory after the callbacks are gone.
-    os._exit(int(failures > 0 or leaked > 0))
 
 
-if __name__ == "__main__":
-    main()
+def _miss(case):
+    """What breaks the accuracy rule, if anything. The inputs are the same in every run."""
+    torch.manual_seed(case.seed)
+    draws = [case.make_inputs() for _ in range(case.draws)]
+    apart = {} if case.pools_scratch else {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    try:
+        with (
+            contextlib.nullcontext() if case.tier == "reference" else on_tier(case.tier),
+            mock.patch.dict(os.environ, apart),
+            mock.patch.object(cross_entropy, "WORKSPACE_BYTES", case.workspace),
+            # An early stop is an exception, which the arena's callbacks cannot pass on.
+            set_checkpoint_early_stop(False),
+        ):
+            assert_matches(case.fused, case.eager, *draws, autocast=case.autocast)
+    except AssertionError as error:
+        return str(error)
+    return None
+
+
+def judge(case):
+    """Why the case fails, or None. A second run tells a wrong result from one that varies."""
+    first = _miss(case)
+    if first is None:
+        return None
+    again = "the same" if _miss(case) == first else "something else, so the result varies"
+    return f"{case.label}: {first} A second run on these inputs gave {again}."
