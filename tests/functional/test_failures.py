@@ -45,13 +45,27 @@ def test_a_second_backward_after_a_failed_one(device, name, retain):
 
 @contextlib.contextmanager
 def room_for(size):
+    def allow(more):
+        total = torch.cuda.get_device_properties().total_memory
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + more) / total)
+
     torch.cuda.empty_cache()
-    total = torch.cuda.get_device_properties().total_memory
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / total)
+    fillers = []  # for the gaps in the allocator's blocks
     try:
+        allow(0)
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while True:
+                fillers.append(torch.empty(4 << 20, dtype=torch.uint8, device="cuda"))
+        allow(size)
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def allocated():
+    """Autograd's thread lets go of a failed backward, and its exception, before its next one."""
+    torch.ones((), device="cuda", requires_grad=True).cos().backward()
+    return torch.cuda.memory_stats()["allocated_bytes.large_pool.current"]
 
 
 @pytest.mark.usefixtures("_gpu_tiers")
@@ -75,14 +89,14 @@ def assert_runs_out_cleanly(function, inputs):
     """With ever more room, each attempt fails with the right type and frees all that it took."""
     step(function, inputs)
     gc.collect()
-    before = torch.cuda.memory_allocated()
+    before = allocated()
     gc.disable()
     try:
         for attempt in itertools.count():
             with contextlib.suppress(torch.OutOfMemoryError), room_for(attempt**2 << 20):
                 step(function, inputs)
                 break
-            assert torch.cuda.memory_allocated() == before
+            assert allocated() == before
     finally:
         gc.enable()
     assert attempt > 0

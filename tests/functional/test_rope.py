@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import xops
 from tests.inputs import LAYOUTS, rope_inputs, tensor
 from tests.references import eager_rope
-from tests.support import assert_same_bits, kernel_names
+from tests.support import assert_same_bits, empty_case, kernel_names
 from xops.testing import assert_matches
 
 each_pairing = pytest.mark.parametrize("interleaved", [False, True])
@@ -26,7 +26,8 @@ def heads_of(qkv):
 
 @each_pairing
 @pytest.mark.parametrize(
-    ("width", "rotary"), [(128, 128), (64, 64), (80, 32), (96, 24), (70, 70), (33, 2), (16, 0)]
+    ("width", "rotary"),
+    [(128, 128), (64, 64), (80, 32), (96, 24), (70, 70), (33, 2), empty_case(16, 0)],
 )
 @pytest.mark.parametrize("samples", [1, 2], ids=["shared positions", "own positions"])
 def test_values(device, dtype, width, rotary, samples, interleaved):
@@ -78,10 +79,10 @@ def test_one_launch_and_no_copy():
 
 
 @pytest.mark.parametrize("tables", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("autocast", [None, torch.bfloat16], ids=str)
-def test_tables_of_another_dtype(device, dtype, tables, autocast):
+@pytest.mark.parametrize("active", [None, torch.bfloat16], ids=str)
+def test_tables_of_another_dtype(device, dtype, tables, active):
     inputs = rope_inputs(device, dtype)
-    check(inputs | {name: inputs[name].to(tables) for name in ("cos", "sin")}, autocast=autocast)
+    check(inputs | {name: inputs[name].to(tables) for name in ("cos", "sin")}, autocast=active)
 
 
 @each_pairing

@@ -122,6 +122,7 @@ def test_projections(device, ranks):
     torch.library.opcheck(ops.projections_backward, args)
 
 
+@pytest.mark.fp32
 def test_scale(device):
     factor = torch.tensor(0.3, device=device)
     for op in (ops.scale, ops.scale_):

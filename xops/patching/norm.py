@@ -30,6 +30,8 @@ class Norm(Fusion):
     def obstacle(self, module: Module) -> str | None:
         if not self.config.norm:
             return SWITCHED_OFF
+        if isinstance(getattr(module, self.eps), Tensor):
+            return "has a tensor as its eps"
         if parameter(module, "weight").dim() != 1:
             return "has a weight of several dimensions"
         return weight_obstacle(module)
