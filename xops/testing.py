@@ -67,8 +67,10 @@ def _copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _assert_unchanged(tensors: dict[str, Tensor], before: dict[str, Tensor]) -> None:
-    for name, value in tensors.items():
-        if not torch.isclose(value, before[name], rtol=0, atol=0, equal_nan=True).all():
+    same = [torch.isclose(v, before[n], 0, 0, equal_nan=True).all() for n, v in tensors.items()]
+    # One copy to the host for all of them.
+    for name, is_same in zip(tensors, torch.stack(same).tolist(), strict=True):
+        if not is_same:
             raise AssertionError(f"the function has overwritten {name}")
 
 
@@ -101,7 +103,8 @@ def evaluate(
         grads = trained and torch.autograd.grad(
             [y for y, _ in pairs], [values[name] for name in trained], [dy for _, dy in pairs]
         )
-        _assert_unchanged(sent, drawn)
+        if values is given:
+            _assert_unchanged(given | sent, before | drawn)
         return [tensor.detach() for tensor in (*outputs, *grads)]
 
     expected, before = run(eager, _copies(given)), _copies(given)
@@ -110,7 +113,6 @@ def evaluate(
         for n, v in before.items()
     }
     exact, actual = run(eager, wide), run(function, given)
-    _assert_unchanged(given, before)
     names = [f"output {i}" for i in range(len(upstream))] + [f"d{name}" for name in trained]
     return dict(zip(names, zip(actual, expected, exact, strict=True), strict=True))
 

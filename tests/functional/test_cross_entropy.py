@@ -157,8 +157,9 @@ def test_a_small_logit_scale_does_not_underflow_in_fp16(device, logit_scale):
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 @pytest.mark.parametrize("options", OPTIONS[::2], ids=str)
 @pytest.mark.parametrize("trained", [("x", "weight", "bias"), ("weight",)], ids=["all", "weight"])
-def test_fewer_tokens_than_columns(device, dtype, reduction, options, trained):
+def test_fewer_tokens_than_columns(device, dtype, reduction, options, trained, monkeypatch):
     """The backward computes the weight's gradient then."""
+    monkeypatch.setattr(cross_entropy, "SMALL_GRADIENT_BYTES", 0)
     check_loss(device, dtype, {"reduction": reduction, **options}, t=70, d=200, trained=trained)
 
 
@@ -182,7 +183,7 @@ def test_many_losses_of_few_tokens_keep_no_more_than_eager(device, reduction, au
     first = loss_inputs(device, torch.float32 if autocast else torch.bfloat16, t=16, d=256, v=2000)
     draws = [first | {"x": (first["x"].detach() + i).requires_grad_()} for i in range(16)]
     fused, eager = (saved_bytes(f, draws, autocast) for f in both_losses(reduction=reduction))
-    assert fused <= eager
+    assert fused <= eager + first["weight"].nbytes  # which eager's backward needs too
 
 
 @pytest.mark.usefixtures("_gpu_tiers")

@@ -191,6 +191,20 @@ def test_the_loss_stays_within_a_gibibyte(t, d, v, copies):
 
 
 @pytest.mark.usefixtures("_gpu_tiers")
+def test_many_losses_of_few_tokens_peak_below_eager():
+    inputs = loss_inputs("cuda", t=(16, 128), d=2048, v=128256, bias=None)
+
+    def peak(f):
+        def total(x, weight, bias, target):
+            return sum(f(x[i], weight, bias, target[i]) for i in range(16))
+
+        return peak_bytes(total, inputs, torch.ones((), device="cuda"))
+
+    fused, eager = map(peak, both_losses())
+    assert fused <= eager
+
+
+@pytest.mark.usefixtures("_gpu_tiers")
 def test_calls_leak_no_host_memory():
     inputs = mlp_inputs("cuda", torch.float32, h=141)
 

@@ -25,6 +25,8 @@ def main():
         if failure := judge(draw_case(seed, "cuda" if arena else "cpu")):
             print(failure, flush=True)
             failures += 1
+        if (seed + 1) % 100 == 0:
+            print(f"reached case {seed}", flush=True)
         if arena:
             arena.check_guards()
             arena.rewind()

@@ -96,7 +96,9 @@ def draw_case(seed, device):
             return draws_for(1)
         if kind == "token losses":
             return draws_for(int(t * (1 - ignored)), *widths)
-        return draws_for(t, *widths, *(sum(ranks, ()) if kind == "lora" else ()))
+        if kind == "lora":
+            return draws_for(t, *widths, *sum(ranks, ()))
+        return draws_for(t, *widths) if kind == "norm" else draws_for(*widths)
 
     t, widths = draw.choice((1, size(300), size(6000))), (size(1500), size(3000), size(1500))
     t, d, h, o = _fit(draws, t, widths, ELEMENTS[device])
@@ -184,6 +186,7 @@ def _miss(case):
             contextlib.nullcontext() if case.tier == "reference" else on_tier(case.tier),
             mock.patch.dict(os.environ, apart),
             mock.patch.object(cross_entropy, "WORKSPACE_BYTES", case.workspace),
+            mock.patch.object(cross_entropy, "SMALL_GRADIENT_BYTES", 0),
             # An early stop is an exception, which the arena's callbacks cannot pass on.
             set_checkpoint_early_stop(False),
         ):

@@ -10,10 +10,14 @@ from tests.soak.cases import KINDS, draw_case, judge
 from tests.support import run_python
 
 
-def case_of(kind):
+def case_of(kind, dtype="float32", most_draws=48):
     cases = (draw_case(seed, "cpu") for seed in itertools.count())
     return next(
-        case for case in cases if f", {kind} " in case.label and "float32 None" in case.label
+        case
+        for case in cases
+        if f", {kind} " in case.label
+        and f".{dtype} None" in case.label
+        and case.draws <= most_draws
     )
 
 
@@ -30,9 +34,11 @@ def with_noise(case, calls):
     return dataclasses.replace(case, fused=fused)
 
 
-@pytest.mark.parametrize("kind", sorted(set(KINDS)))
-def test_one_noisy_draw_fails_its_case(kind):
-    case = case_of(kind)
+@pytest.mark.parametrize(
+    "wanted", [*zip(sorted(set(KINDS))), ("mlp", "bfloat16", 1), ("lora", "float16")], ids=str
+)
+def test_one_noisy_draw_fails_its_case(wanted):
+    case = case_of(*wanted)
     assert judge(with_noise(case, calls=())) is None
     assert "gave something else, so the result varies" in judge(with_noise(case, calls=[0]))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from xops._ops.adapters import MOST_IN_PROJECTION
+from xops._ops.adapters import MOST_IN_PROJECTION, Adapters, check
 from xops._ops.dropout import LEVELS
 from xops._ops.tensors import Maybe
 from xops.functional.autocast import autocast_dtype
@@ -85,20 +85,38 @@ def _project(x: Tensor, layers: Sequence[Layer], wide: bool, *masks: Any) -> Seq
     return results
 
 
+def _project_apart(x: Tensor, layers: Sequence[Layer], *masks: Any) -> Sequence[Tensor]:
+    """The adapters run in plain PyTorch and their own dtype, so they round as PEFT's do."""
+    ys = _project(x, [layer._replace(adapters=()) for layer in layers], False, *masks)
+    names = ["weight"] if len(ys) == 1 else ["wq", "wk", "wv"]
+    lora = _encode(layers, *masks)
+    check(x, [(name, y.shape[-1], x.shape[-1]) for name, y in zip(names, ys, strict=False)], *lora)
+    adapters = Adapters(*lora)
+    return [adapters.add(index, x, y) for index, y in enumerate(ys)]
+
+
+def _project_in_fp32(x: Tensor, layers: Sequence[Layer], alone: bool, *masks: Any) -> Any:
+    return _project_apart(x, layers, *masks) if alone else _project(x, layers, True, *masks)
+
+
 def _streams() -> Iterator[int]:
     return iter(range(3 * MOST_IN_PROJECTION))
 
 
-def project(x: Tensor, layers: Sequence[Layer], alone: bool = False) -> Sequence[Tensor]:
+def project(x: Tensor, layers: Sequence[Layer], alone: bool = False) -> Any:
     """The results of one to three layers on x."""
-    return _project(x, layers, _needs_fp32(x, layers, alone), _seed(x, layers), _streams())
+    if _needs_fp32(x, layers, alone):
+        return _project_in_fp32(x, layers, alone, _seed(x, layers), _streams())
+    return _project(x, layers, False, _seed(x, layers), _streams())
 
 
-def _mlp_by_parts(x: Tensor, layers: Sequence[Layer], activation: int, seed: Maybe) -> Tensor:
+def _mlp_by_parts(
+    x: Tensor, layers: Sequence[Layer], activation: int, alone: bool, seed: Maybe
+) -> Any:
     streams = _streams()
-    gate, *up = _project(x, layers[:-1], True, seed, streams)
+    gate, *up = _project_in_fp32(x, layers[:-1], alone, seed, streams)
     hidden = gated_mul(gate, up[0] if up else None, activation)
-    return _project(hidden, layers[-1:], True, seed, streams)[0]
+    return _project_in_fp32(hidden, layers[-1:], alone, seed, streams)[0]
 
 
 def mlp(
@@ -109,7 +127,7 @@ def mlp(
     if _needs_fp32(x, layers, alone):
         again = functools.partial(checkpoint, _mlp_by_parts, use_reentrant=False)
         run: Callable[..., Tensor] = again if recompute else _mlp_by_parts
-        return run(x, layers, activation, seed)
+        return run(x, layers, activation, alone, seed)
 
     weights, biases = _weights(x, layers), [layer.bias for layer in layers]
     if packed:

@@ -1,6 +1,8 @@
 """The output projection and the cross-entropy loss together."""
 
 import math
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,17 +20,29 @@ from xops.functional.saving import claim_saved, gradient_bits, owns_saved, sprea
 
 # For a chunk of tokens. The parts of a split product come on top, and keep the whole below 1 GiB.
 WORKSPACE_BYTES = 880 << 20
+SMALL_GRADIENT_BYTES = 256 << 20
+_holder: Callable[[], Any] = lambda: None  # noqa: E731 (a weak reference, once there is one)
 
 
-def _has_few_tokens(x: Tensor, in_float: int) -> bool:
-    """Whether the weight's gradient is larger than the log-probabilities that eager would save.
+def _postpones_weight_gradient(ctx: Any, x: Tensor, weight: Tensor, in_float: int) -> bool:
+    """Whether the backward computes it, so that the graph holds no more than eager's would.
 
-    A traced number of tokens that may vary gives False, so that one graph serves them all.
+    That costs an op call, so one loss at a time may hold a small gradient. A traced number of
+    tokens that may vary gives False, so that one graph serves them all.
     """
+    global _holder
     if not isinstance(x, Tensor) or x.dim() == 0:
         return False  # the op says what is wrong
-    gradient_bytes = x.shape[-1] * ops.gradient_dtype(x, in_float & WEIGHT).itemsize
-    return (token_count(x) * wide_dtype(x).itemsize < gradient_bytes) is True
+    element_bytes = ops.gradient_dtype(x, in_float & WEIGHT).itemsize
+    # Eager saves a log-probability for each token, where the gradient has a row of the weight.
+    if (token_count(x) * wide_dtype(x).itemsize < x.shape[-1] * element_bytes) is not True:
+        return False
+    if not owns_saved(x) or weight.numel() * element_bytes > SMALL_GRADIENT_BYTES:
+        return True
+    if (other := _holder()) is not None and not getattr(other, "claimed", True):
+        return True
+    _holder = weakref.ref(ctx)
+    return False
 
 
 class _ReducedLoss(torch.autograd.Function):
@@ -39,7 +53,7 @@ class _ReducedLoss(torch.autograd.Function):
         target, *settings = rest
         wanted, in_float = gradient_bits((x, weight, bias), ctx.needs_input_grad)
         inputs = autocast_inputs((x, weight, bias))
-        if wanted & WEIGHT and _has_few_tokens(inputs[0], in_float):
+        if wanted & WEIGHT and _postpones_weight_gradient(ctx, inputs[0], weight, in_float):
             wanted += WEIGHT_LATER - WEIGHT
         ctx.wanted, ctx.in_float = wanted, in_float
         loss, *saved = ops.forward(
