@@ -12,7 +12,7 @@ from xops.functional.rope import rope
 from xops.nn.rms_norm import RMSNorm
 from xops.nn.swiglu import SwiGLU
 from xops.patching.config import PatchConfig
-from xops.patching.patch import patch, unpatch
+from xops.patching.patch import patch, report, unpatch
 
 __all__ = [
     "LoRA",
@@ -29,6 +29,7 @@ __all__ = [
     "lora_qkv",
     "lora_swiglu",
     "patch",
+    "report",
     "rms_norm",
     "rope",
     "silu_mul",

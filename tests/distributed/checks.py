@@ -86,6 +86,11 @@ def data_parallel(mesh):
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
         return model
 
+    def sharded_as_trainer_does(model):
+        for unit in (*model.model.layers, [model.model.norm, model.lm_head], model):
+            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+        return model
+
     def sharded_first(model):
         xops.unpatch(model)
         xops.patch(sharded(model))
@@ -97,18 +102,18 @@ def data_parallel(mesh):
     model = causal_lm("qwen3", mesh.device_type)
     parts = [batch(mesh.device_type) for _ in range(mesh.size())]
     own = parts[mesh.get_rank()]
-    for extra in (lambda _: 0, lambda logits: logits.square().mean()):
+    for extra in (lambda _: 0, lambda z: z.square().mean(), lambda z: z.logsumexp(-1).mean()):
         model.zero_grad()
         for outputs in (model(**part) for part in parts):
             ((outputs.loss + extra(outputs.logits)) / len(parts)).backward()
-        for wrap in (ddp, sharded, sharded_first):
+        for wrap in (ddp, sharded, sharded_as_trainer_does, sharded_first):
             twin = wrap(patched(model))
             twin.zero_grad()
 
             def run(twin=twin, extra=extra):
                 outputs = twin(**own)
                 (outputs.loss + extra(outputs.logits)).backward()
-                assert_same([outputs.logits.detach()], [model(**own).logits.detach()])
+                assert_same([outputs.logits.detach() + 0], [model(**own).logits.detach()])
 
             ran = ops_run(run)
             assert (ran["xops.gated_mlp_forward"], ran["xops.projections_forward"]) == (2, 4)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import xops
-from tests.support import draws_for
+from tests.support import draws_for, ops_run
 from xops.testing import assert_accurate
 
 transformers = pytest.importorskip("transformers", reason="needs transformers")
@@ -75,6 +75,23 @@ def patched(model, **switches):
     return twin
 
 
+def fused_ops(model, **inputs):
+    """How often each of xops' ops runs in a forward."""
+    ran = ops_run(lambda: model(**inputs or batch(model.device)))
+    return {n[5:].removesuffix("_forward"): ran[n] for n in ran if n.startswith("xops.")}
+
+
+def whole_logits(run, tokens=4 * 23):
+    """The ops that make a matrix of logits for this many tokens or more."""
+
+    def counts(result):
+        has_memory = type(result) is torch.Tensor and not result.is_meta
+        is_wide = result.shape[-1:] == (VOCABULARY,) and result.stride(-1) == 1
+        return has_memory and is_wide and result.numel() >= tokens * VOCABULARY
+
+    return ops_run(run, counts)
+
+
 def gradients(model):
     return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
 
@@ -105,7 +122,8 @@ def assert_alike(run, model, twin):
 
 def train_steps(model, batches, autocast=None):
     steps = [train_step(model, inputs, autocast) for inputs in batches]
-    return {name: torch.stack([step[name] for step in steps]) for name in steps[0]}
+    names = [name for name, value in steps[0].items() if value is not None]
+    return {name: torch.stack([step[name] for step in steps]) for name in names}
 
 
 def assert_trains_alike(model, twin, **options):

@@ -9,6 +9,7 @@ import xops
 from tests.patching.adapted import EVERYTHING, adapted, fused_calls, lora_config, peft
 from tests.patching.models import (
     FAMILIES,
+    VOCABULARY,
     assert_accurate_steps,
     assert_alike,
     assert_generates_alike,
@@ -16,9 +17,11 @@ from tests.patching.models import (
     assert_trains_alike,
     batch,
     causal_lm,
+    fused_ops,
     gradients,
     patched,
     train_step,
+    whole_logits,
 )
 from tests.support import assert_same_bits, ops_run
 
@@ -114,18 +117,53 @@ def test_hooks_within_an_adapted_layer(part):
 
 @pytest.mark.parametrize(
     "options",
-    [{"target_modules": ["q_proj", "lm_head"]}, {"modules_to_save": ["lm_head", "norm"]}],
+    [
+        {"target_modules": ["q_proj", "lm_head"], "r": 5},
+        {"modules_to_save": ["lm_head", "norm"]},
+    ],
     ids=["an adapter", "modules_to_save"],
 )
 @pytest.mark.parametrize("before", [False, True], ids=["after patching", "before patching"])
-def test_the_head_trains(options, before):
-    model = causal_lm("mistral")
+def test_the_head_trains_with_the_fused_loss(device, model_dtype, options, before):
+    model = causal_lm("mistral", device, model_dtype)
     twin = patched(adapted(copy.deepcopy(model), **options)) if before else None
     twin = twin or adapted(patched(model), **options)
     assert_trains_alike(adapted(model, **options), twin)
     head = [grad for name, grad in gradients(twin).items() if "lm_head" in name]
     assert head
     assert all(grad.any() for grad in head)
+    assert fused_ops(twin)["cross_entropy"] == 1
+    assert not whole_logits(lambda: twin(**batch(device)).loss.backward())
+
+
+@pytest.mark.parametrize("how", ["resized", "trainable tokens"])
+def test_new_tokens_keep_the_fused_loss(how):
+    model = causal_lm("llama", vocab_size=VOCABULARY - 3)
+    twin = patched(model)
+    for m in (model, twin):
+        torch.manual_seed(5)
+        m.resize_token_embeddings(VOCABULARY)
+    if how == "trainable tokens":
+        model, twin = (adapted(m, trainable_token_indices=[298, 299, 300]) for m in (model, twin))
+    assert_trains_alike(model, twin)
+    assert not whole_logits(lambda: twin(**batch()).loss.backward())
+
+
+@pytest.mark.slow
+def test_a_hot_swap_in_compiled_code():
+    from peft.utils.hotswap import prepare_model_for_compiled_hotswap
+
+    torch.compiler.reset()
+    model, inputs = adapted(causal_lm(use_cache=False)).eval(), {"input_ids": batch()["input_ids"]}
+    twin = patched(model)
+    for m in (model, twin):
+        prepare_model_for_compiled_hotswap(m, target_rank=16)
+    compiled = torch.compile(twin, backend="eager")
+    for _ in range(2):
+        assert_same(compiled(**inputs).logits, model(**inputs).logits)
+        for layer in (*model.modules(), *twin.modules()):
+            if isinstance(layer, peft.tuners.lora.Linear):
+                layer.scaling["default"].mul_(3)
 
 
 def test_the_adapters_state_is_read_at_every_call(device, model_dtype):

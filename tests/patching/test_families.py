@@ -120,7 +120,7 @@ def test_dropout_draws_the_same_masks():
 
 def assert_vision_alike(model, call, inputs, count):
     twin = copy.deepcopy(disturbed(model))
-    assert len(xops.patch(twin).fused) == count
+    assert sum(entry.fusion == "mlp" for entry in xops.patch(twin).fused) == count
     assert ops_run(lambda: call(twin, inputs))["xops.gated_mlp_forward"] == count
 
     def run(m):
@@ -160,9 +160,9 @@ def test_timm_with_something_between_the_projections():
         layers.GluMlp(8, 16),
     )
     assert [entry.obstacle for entry in xops.patch(model).entries] == [
-        "norm is an active LayerNorm",
-        "drop1 is an active Dropout",
-        "act is a Sigmoid",
+        "uses layer_norm",
+        "has an active dropout",
+        "is not gated by SiLU or GELU alone",
     ]
     assert ops_run(lambda: model.eval()(torch.ones(2, 8)))["xops.gated_mlp_forward"] == 1
 

@@ -3,12 +3,15 @@
 import copy
 import dataclasses
 import functools
+import gc
 import inspect
 import pickle
+import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import xops
 from tests.patching.models import (
@@ -20,6 +23,7 @@ from tests.patching.models import (
     train_step,
     transformers,
 )
+from tests.patching.models import fused_ops as count_fused_ops
 from tests.support import assert_same_bits, ops_run, run_python
 
 SWITCHES = {
@@ -32,8 +36,7 @@ SWITCHES = {
 
 
 def fused_ops(model):
-    ran = ops_run(lambda: model(**batch()))
-    return {name[5:].removesuffix("_forward") for name in ran if name.startswith("xops.")}
+    return set(count_fused_ops(model))
 
 
 def attributes(model):
@@ -78,7 +81,7 @@ def test_unpatching_under_a_later_wrapper():
 
 def test_a_failure_leaves_the_model_as_it_was():
     model = causal_lm()
-    del model.model.layers[0].input_layernorm.weight
+    del model.model.layers[0].mlp.up_proj.weight
     before = attributes(model)
     with pytest.raises(AttributeError):
         xops.patch(model)
@@ -147,50 +150,6 @@ def test_switches_are_flags():
     assert config == dataclasses.replace(xops.PatchConfig(), loss=False, recompute_mlp=True)
 
 
-def test_an_unknown_model():
-    assert "nothing" in str(xops.patch(nn.Sequential(nn.Linear(4, 4))))
-    config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2)
-    report = xops.patch(transformers.GPT2LMHeadModel(config))
-    assert not report.fused
-    assert "transformer.h.0.mlp   mlp     no: xops does not know the code of" in str(report)
-
-
-@pytest.mark.parametrize("family", ["smollm3", "cohere", "glm", "gemma", "qwen3_moe"])
-def test_another_family_gets_the_parts_that_have_known_code(family):
-    experts = {"num_experts": 2, "num_experts_per_tok": 1} if "moe" in family else {}
-    model = causal_lm(family, **experts)
-    twin = copy.deepcopy(model)
-    assert xops.patch(twin).fused
-    assert_trains_alike(model, twin)
-
-
-def test_a_subclass_that_computes_something_else():
-    model = causal_lm()
-    mlp = model.model.layers[0].mlp
-
-    class Clamped(type(mlp)):
-        def forward(self, x):
-            return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=0.1)) * self.up_proj(x))
-
-    mlp.__class__ = Clamped
-    twin = copy.deepcopy(model)
-    assert reasons(xops.patch(twin)) == {
-        "model.layers.0.mlp": "xops does not know the code of this Clamped"
-    }
-    assert_trains_alike(model, twin)
-
-
-@pytest.mark.parametrize("name", ["rotate_half", "LlamaMLP.forward"])
-def test_code_that_someone_has_replaced(monkeypatch, name):
-    model = causal_lm()
-    code = inspect.getmodule(model)
-    old = functools.reduce(getattr, name.split("."), code)
-    monkeypatch.setattr(f"{code.__name__}.{name}", functools.wraps(old)(lambda *a: 2 * old(*a)))
-    twin = copy.deepcopy(model)
-    assert len(reasons(xops.patch(twin))) == 2
-    assert_trains_alike(model, twin)
-
-
 class Halved(nn.Module):
     def forward(self, x):
         return x / 2
@@ -247,16 +206,6 @@ def test_whatever_calling_a_module_does_still_happens(change, name, before):
     assert_trains_alike(model, twin)
 
 
-def test_the_report_names_the_obstacle():
-    model = causal_lm(hidden_act="relu")
-    hook(model.lm_head)
-    assert reasons(xops.patch(model)) == {
-        "": "lm_head has hooks",
-        "model.layers.0.mlp": "act_fn is a ReLU",
-        "model.layers.1.mlp": "act_fn is a ReLU",
-    }
-
-
 def test_a_global_hook_sees_every_module():
     def called(model):
         seen = []
@@ -278,6 +227,83 @@ def test_offloaded_weights(tmp_path, before):
     xops.patch(twin)
     with torch.no_grad():
         assert_same(twin(**inputs).loss, model(**inputs).loss)
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+@pytest.mark.parametrize("removed", [False, True], ids=["hooks", "removed hooks"])
+def test_device_map(device, model_dtype, patch_first, removed):
+    accelerate = pytest.importorskip("accelerate", reason="needs accelerate")
+    model = causal_lm("mistral", device, model_dtype)
+    twin = patched(model) if patch_first else copy.deepcopy(model)
+    accelerate.dispatch_model(twin, {"": 0 if device == "cuda" else device}, force_hooks=True)
+    if removed:
+        accelerate.hooks.remove_hook_from_submodules(twin)
+    if not patch_first:
+        assert not xops.patch(twin).left_alone
+    assert count_fused_ops(twin) == count_fused_ops(patched(model))
+    assert_trains_alike(model, twin)
+    xops.unpatch(twin)
+    assert not fused_ops(twin)
+
+
+def test_deleting_a_model_frees_its_weights_at_once():
+    gc.collect()
+    gc.disable()
+    try:
+        model = causal_lm(hidden_act="gelu_new", rms_norm_eps=3e-7)  # which nobody has read yet
+        xops.patch(model)
+        model(**batch()).loss.backward()
+        weights = [weakref.ref(parameter) for parameter in model.parameters()]
+        del model
+        assert not any(weight() is not None for weight in weights)
+    finally:
+        gc.enable()
+
+
+def test_torch_func():
+    model, inputs = causal_lm(attention="sdpa"), batch(padded=True)
+    mask = inputs["attention_mask"].bool()[:, None, None] & torch.ones(24, 24).tril().bool()
+
+    def transforms(m):
+        def loss(parameters, *values):
+            names = "input_ids", "labels", "attention_mask"
+            given = {name: value[None] for name, value in zip(names, values, strict=True)}
+            return torch.func.functional_call(m, parameters, (), given).loss
+
+        values = inputs["input_ids"], inputs["labels"], mask
+        each = torch.func.vmap(torch.func.grad(loss), (None, 0, 0, 0))
+        return each(dict(m.named_parameters()), *values)
+
+    assert_same(transforms(patched(model)), transforms(model))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("names", "priority"),
+    [
+        (("FLASH", "EFFICIENT"), False),
+        (("EFFICIENT", "CUDNN"), True),
+        (("EFFICIENT", "CUDNN", "MATH"), True),
+    ],
+    ids=str,
+)
+def test_the_callers_choice_of_attention_kernel(names, priority):
+    model = causal_lm("llama", "cuda", torch.bfloat16)
+    ids = torch.randint(2, 300, (4, 64), device="cuda")
+    mask = torch.ones_like(ids)
+    mask[0, :20] = 0
+    inputs = {"input_ids": ids, "attention_mask": mask, "labels": ids.where(mask > 0, -100)}
+    kernels = [
+        getattr(SDPBackend, name if name == "MATH" else f"{name}_ATTENTION") for name in names
+    ]
+
+    def attention_ops(m):
+        with sdpa_kernel(kernels, set_priority=priority):
+            ran = ops_run(lambda: m(**inputs).loss.backward())
+        assert all(parameter.grad.isfinite().all() for parameter in m.parameters())
+        return {name: count for name, count in ran.items() if "attention" in name}
+
+    assert attention_ops(patched(model)) == attention_ops(model)
 
 
 @pytest.mark.slow

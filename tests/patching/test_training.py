@@ -5,7 +5,11 @@ import copy
 import pytest
 import torch
 
+import xops
+from tests.patching.adapted import adapted
 from tests.patching.models import (
+    VOCABULARY,
+    assert_alike,
     assert_same,
     assert_trains_alike,
     batch,
@@ -14,8 +18,8 @@ from tests.patching.models import (
     patched,
     train_step,
     transformers,
+    whole_logits,
 )
-from tests.support import ops_run
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -50,6 +54,39 @@ def test_compiles_as_one_graph(family):
     twin = patched(model)
     twin.compile(backend="aot_eager", fullgraph=True)
     assert_trains_alike(model, twin)
+    assert [(e.fusion, e.calls) for e in xops.report(twin).left_alone] == [("loss", None)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrap", [lambda model: model, adapted], ids=["plain", "PEFT"])
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_a_compiled_model_keeps_the_fused_loss(device, model_dtype, wrap, checkpoints):
+    torch.compiler.reset()
+    model, graphs = wrap(causal_lm("granite", device, model_dtype, use_cache=False)).train(), []
+    twin = patched(model)
+    if checkpoints:
+        twin.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def backend(graph, inputs):
+        graphs.append(graph.print_readable(False))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    compiled = torch.compile(twin, backend=backend)
+    compiled(**batch(device)).loss.backward()
+    # With the `kernels` package, no checkpointed layer of transformers compiles.
+    assert checkpoints or any("xops.rope" in code for code in graphs)
+    assert not any(f"{VOCABULARY}]" in code for code in graphs)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        inputs = batch(device)
+        actual = compiled(**inputs)
+    report = xops.report(twin)
+    assert not report.left_alone
+    assert [entry.calls for entry in report.fused if entry.fusion == "loss"] == [2]
+    assert_alike(
+        lambda m: {"logits": (actual if m is twin else m(**inputs)).logits.detach() + 0},
+        model,
+        twin,
+    )
 
 
 @pytest.mark.slow
@@ -106,7 +143,7 @@ def test_trainer_in_mixed_precision_computes_no_logits(tmp_path):
     model = patched(causal_lm())
     args = arguments(transformers.TrainingArguments, tmp_path, bf16=True)
     trainer = transformers.Trainer(model, args, train_dataset=examples())
-    assert not ops_run(trainer.train, lambda y: y.shape == (2, 24, model.config.vocab_size))
+    assert not whole_logits(trainer.train, tokens=2 * 23)
     assert trainer.state.global_step == 4
 
 
@@ -121,9 +158,12 @@ def test_sft_trainer(tmp_path):
         tokenizer_object=tokenizers.Tokenizer(words), pad_token="<pad>", eos_token="<end>"
     )
     model, data = causal_lm(), datasets.Dataset.from_list(examples())
-    results = []
-    for m in (patched(model), copy.deepcopy(model)):
+    twin, results = patched(model), []
+    for m in (twin, copy.deepcopy(model)):
         args = arguments(trl.SFTConfig, tmp_path, bf16=False)
         trainer = trl.SFTTrainer(m, args, train_dataset=data, processing_class=tokenizer)
         results.append((trainer.train().training_loss, m.state_dict()))
     assert_same(*results)
+    # TRL has a head of its own, and the report does not claim otherwise.
+    assert "loss" in {entry.fusion for entry in xops.report(twin).left_alone}
+    assert "loss" not in {entry.fusion for entry in xops.report(twin).fused}

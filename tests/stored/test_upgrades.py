@@ -46,6 +46,9 @@ def test_pickled_modules(folder):
 def test_a_pickled_patched_model(path):
     pytest.importorskip("peft", reason="needs peft")
     pytest.importorskip("timm", reason="needs timm")
+    release = pytest.importorskip("transformers", reason="needs transformers").__version__
+    if not release.startswith(path.stem.partition("transformers-")[2]):
+        pytest.skip("transformers does not run the models that its other releases pickled")
     record = torch.load(path, weights_only=False)
     model = record["stored"]
     assert_as_recorded(model, record)

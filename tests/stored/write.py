@@ -60,8 +60,13 @@ def patched_models():
     ids = torch.randint(3, 20, (2, 5))
     text = {"input_ids": ids, "labels": ids}
     yield "timm", timm.layers.SwiGLUPacked(WIDTH, 24), torch.randn(5, WIDTH)
-    yield "gemma2", causal_lm("gemma2"), text
-    yield "llama-lora", peft.inject_adapter_in_model(lora, causal_lm("llama")), text
+    release = ".".join(transformers.__version__.split(".")[:2])
+    yield f"gemma2-transformers-{release}", causal_lm("gemma2"), text
+    yield (
+        f"llama-lora-transformers-{release}",
+        peft.inject_adapter_in_model(lora, causal_lm("llama")),
+        text,
+    )
 
 
 def results(model, inputs):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree as pytree
 
 Kernel = Callable[..., Any]
@@ -19,7 +20,7 @@ def is_transformed() -> bool:
     return (
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
+        or (not is_dynamo_compiling() and torch._C._is_tracing())
     )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from xops._ops.adapters import MOST_IN_PROJECTION, Adapters, check
+from xops._ops.adapters import MOST_IN_PROJECTION, NONE, Adapters, check
 from xops._ops.dropout import LEVELS
 from xops._ops.tensors import Maybe
 from xops.functional.autocast import autocast_dtype
@@ -78,6 +78,12 @@ def _needs_fp32(x: Tensor, layers: Sequence[Layer], alone: bool) -> bool:
     return any(factor.dtype != x.dtype and factor.requires_grad for factor in _factors(layers))
 
 
+def project_plainly(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Maybe]) -> Any:
+    """`project` for ordinary weights without adapters, in a fraction of its time on the host."""
+    absent = [None] * (3 - len(weights))
+    return projections(x, *weights, *absent, *biases, *absent, False, *NONE)
+
+
 def _project(x: Tensor, layers: Sequence[Layer], wide: bool, *masks: Any) -> Sequence[Tensor]:
     absent = [None] * (3 - len(layers))
     parameters = *_weights(x, layers), *absent, *[layer.bias for layer in layers], *absent
@@ -95,7 +101,9 @@ def _project_apart(x: Tensor, layers: Sequence[Layer], *masks: Any) -> Sequence[
     return [adapters.add(index, x, y) for index, y in enumerate(ys)]
 
 
-def _project_in_fp32(x: Tensor, layers: Sequence[Layer], alone: bool, *masks: Any) -> Any:
+def _project_in_fp32(
+    x: Tensor, layers: Sequence[Layer], alone: bool, *masks: Any
+) -> Sequence[Tensor]:
     return _project_apart(x, layers, *masks) if alone else _project(x, layers, True, *masks)
 
 
@@ -103,7 +111,7 @@ def _streams() -> Iterator[int]:
     return iter(range(3 * MOST_IN_PROJECTION))
 
 
-def project(x: Tensor, layers: Sequence[Layer], alone: bool = False) -> Any:
+def project(x: Tensor, layers: Sequence[Layer], alone: bool = False) -> Sequence[Tensor]:
     """The results of one to three layers on x."""
     if _needs_fp32(x, layers, alone):
         return _project_in_fp32(x, layers, alone, _seed(x, layers), _streams())

@@ -1,42 +1,95 @@
 """Whether a fused op may take a module's parameters and not call the module."""
 
+import functools
+from types import FunctionType, MethodType
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as modules
+from torch.nn import Linear, Parameter
+from torch.nn.modules.module import (
+    _global_backward_hooks,
+    _global_backward_pre_hooks,
+    _global_forward_hooks,
+    _global_forward_pre_hooks,
+)
 
 _USUAL_HANDLER = vars(Tensor)["__torch_function__"].__func__
+_USUAL_LINEAR = torch._C._nn.linear
+
+
+def is_pytorchs(function: Any) -> bool:
+    """Whether a Python function was written in PyTorch, whatever name it bears."""
+    home = function.__globals__.get("__name__", "") if isinstance(function, FunctionType) else ""
+    return bool(home.startswith("torch."))
+
+
+# Each may have been replaced even before xops was imported.
+_LINEAR, _DROPOUT, _IDENTITY, _USUAL_DROPOUT, _CROSS_ENTROPY = (
+    function if is_pytorchs(function) else None
+    for function in (
+        *(layer.forward for layer in (nn.Linear, nn.Dropout, nn.Identity)),
+        *(F.dropout, F.cross_entropy),
+    )
+)
+_REPLACED = "runs code that has replaced PyTorch's"
+
+
+def loss_obstacle() -> str | None:
+    return None if F.linear is _USUAL_LINEAR and F.cross_entropy is _CROSS_ENTROPY else _REPLACED
 
 
 def has_hooks(module: nn.Module) -> bool:
+    state = module.__dict__  # which is several times quicker to read than a module's attributes
     return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or modules._global_forward_hooks
-        or modules._global_forward_pre_hooks
-        or modules._global_backward_hooks
-        or modules._global_backward_pre_hooks
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or _global_forward_hooks
+        or _global_forward_pre_hooks
+        or _global_backward_hooks
+        or _global_backward_pre_hooks
     )
 
 
+def _only_moves_inputs(module: Any) -> bool:
+    """For a forward on the instance, as `device_map` leaves it unless it offloads weights."""
+    forward, hook = module.__dict__["forward"], module.__dict__.get("_hf_hook")
+    if type(hook).__name__ == "AlignDevicesHook" and type(forward) is functools.partial:
+        if hook.offload or hook.no_grad or hook.io_same_device:
+            return False
+        if getattr(forward.func, "__module__", None) != "accelerate.hooks":
+            return False
+        forward = module._old_forward
+    return bool(forward == MethodType(type(module).forward, module))
+
+
 def call_obstacle(module: nn.Module) -> str | None:
-    """What calling the module does beside its class's forward, if anything."""
-    if "forward" in module.__dict__:
+    """What calling the module does beside its class's forward, for an input on its device."""
+    if "forward" in module.__dict__ and not _only_moves_inputs(module):
         return "has a forward of its own"
+    if type(module).__call__ is not nn.Module.__call__:
+        return "has a __call__ of its own"
     return "has hooks" if has_hooks(module) else None
+
+
+def replacement_obstacle(layer: nn.Module) -> str | None:
+    """For an nn.Dropout or nn.Identity."""
+    forward = type(layer).forward
+    is_usual = forward is _IDENTITY or (forward is _DROPOUT and F.dropout is _USUAL_DROPOUT)
+    return None if is_usual else _REPLACED
 
 
 def parameter(module: nn.Module, name: str) -> Any:
     """Several times quicker than the attribute."""
-    parameters = module._parameters
+    parameters = module.__dict__["_parameters"]
     return parameters[name] if name in parameters else getattr(module, name)
 
 
-def weight_obstacle(module: nn.Module) -> str | None:
-    weight = parameter(module, "weight")
-    if type(weight) is nn.Parameter:
+def tensor_obstacle(weight: Tensor) -> str | None:
+    if type(weight) is Parameter:
         return None
     # Quantized and sharded tensors bring their own kernels. A tracer's subclasses do not.
     handler = getattr(weight.__torch_function__, "__func__", None)
@@ -45,8 +98,23 @@ def weight_obstacle(module: nn.Module) -> str | None:
     return None
 
 
+def bare_parameters(layer: Any) -> tuple[Any, Any] | None:
+    """The weight and bias of an nn.Linear that nobody has touched, found quickly."""
+    if type(layer) is Linear and Linear.forward is _LINEAR and F.linear is _USUAL_LINEAR:
+        state = layer.__dict__
+        parameters = state["_parameters"]
+        weight = parameters.get("weight")
+        if type(weight) is Parameter and "bias" in parameters and "forward" not in state:
+            return None if has_hooks(layer) else (weight, parameters["bias"])
+    return None
+
+
 def linear_obstacle(layer: nn.Module) -> str | None:
     """Why calling the layer is more than F.linear on ordinary tensors, if it is."""
-    if type(layer) is not nn.Linear:
+    if bare_parameters(layer):
+        return None
+    if type(layer) is not Linear:
         return f"is a {type(layer).__module__}.{type(layer).__name__}"
-    return call_obstacle(layer) or weight_obstacle(layer)
+    if Linear.forward is not _LINEAR or F.linear is not _USUAL_LINEAR:
+        return _REPLACED
+    return call_obstacle(layer) or tensor_obstacle(parameter(layer, "weight"))

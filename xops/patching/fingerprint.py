@@ -1,7 +1,7 @@
-"""Recognises code by what it says, whatever its class is called and wherever it lives.
+"""Recognises the code of the adapted and quantised layers that a fusion reads and never calls.
 
-A fusion stands in for a forward only if that very code is listed in known_code.txt. So a subclass,
-a monkey patch or a later release that computes something else is left alone.
+Such a layer is fused only if its very forward is listed in known_code.txt. So a subclass, a monkey
+patch or a later release that computes something else runs its own code.
 """
 
 import ast
@@ -13,59 +13,41 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
+from xops.patching.fusion import constant_when_compiled
+
 KNOWN_CODE = Path(__file__).with_name("known_code.txt")
 
-# Functions and methods that a fusion replaces together with their caller.
-_HELPERS = (
-    "_norm",
-    "apply_rotary_pos_emb",
-    "fixed_cross_entropy",
-    "rotate_half",
-    "slice_logits_to_keep",
-)
 _WITHOUT_EFFECT = ("annotation", "returns", "ctx", "kind", "type_comment", "type_params")
 
 
-def _spell(node: object) -> str:
-    """The syntax tree, in a form that is the same in every Python version."""
+def _spell(node: object, variables: tuple[str, ...]) -> str:
+    """The syntax tree, in a form that is the same in every Python and for any variables' names."""
     if isinstance(node, list):
-        return f"[{','.join(filter(None, map(_spell, node)))}]"
+        return f"[{','.join(filter(None, (_spell(part, variables) for part in node)))}]"
     if not isinstance(node, ast.AST):
         return repr(node)
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
         return ""  # a docstring
-    parts = [_spell(value) for name, value in ast.iter_fields(node) if name not in _WITHOUT_EFFECT]
-    return f"{type(node).__name__}({','.join(parts)})"
+    name = getattr(node, "id", None) or (isinstance(node, ast.arg) and node.arg)
+    if name in variables:
+        return f"variable{variables.index(name)}"
+    fields = [value for field, value in ast.iter_fields(node) if field not in _WITHOUT_EFFECT]
+    return f"{type(node).__name__}({','.join(_spell(value, variables) for value in fields)})"
 
 
-def _package(function: object) -> str:
-    return str(getattr(function, "__globals__", {}).get("__name__")).partition(".")[0]
+def source_fingerprint(source: str) -> str:
+    (tree,) = ast.parse(textwrap.dedent(source)).body
+    nodes = list(ast.walk(tree))
+    names = [node.arg for node in nodes if isinstance(node, ast.arg)]
+    names += [n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+    return hashlib.sha256(_spell(tree, tuple(dict.fromkeys(names))).encode()).hexdigest()[:16]
 
 
-def _text(function: Any, owner: type | None) -> str:
-    # The `kernels` package, which transformers uses, turns functions into modules that call them.
-    if type(function).__qualname__ == "_create_func_module.<locals>.Func":
-        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
-    inner = inspect.unwrap(function)
-    if not isinstance(inner, FunctionType):
-        raise TypeError(function)
-    # The source shows the decorators that were written on it. One from another package came later.
-    while function is not inner:
-        if _package(function) not in (_package(inner), "kernels"):
-            raise TypeError(function)
-        function = function.__wrapped__
-    text = _spell(ast.parse(textwrap.dedent(inspect.getsource(inner.__code__))).body)
-    for name in _HELPERS:
-        if name in inner.__code__.co_names:
-            text += _text(inner.__globals__.get(name) or getattr(owner, name, None), owner)
-    return text
-
-
-def fingerprint(function: Any, owner: type | None = None) -> str | None:
-    """Of a function, or of a method of `owner`. None if its source cannot be read."""
+def fingerprint(function: Any) -> str | None:
+    """None if the function's source cannot be read. A decorated one has its wrapper's."""
     try:
-        return hashlib.sha256(_text(function, owner).encode()).hexdigest()[:16]
-    except (OSError, SyntaxError, TypeError):
+        return source_fingerprint(inspect.getsource(function.__code__))
+    except (AttributeError, OSError, SyntaxError, ValueError):
         return None
 
 
@@ -75,18 +57,12 @@ def _known() -> dict[str | None, str]:
     return {code: name for code, name, *_ in rows}
 
 
-def recognise(function: Any, owner: type | None = None) -> str | None:
+@functools.lru_cache(maxsize=64)
+def _remembered(function: FunctionType) -> str | None:
+    return _known().get(fingerprint(function))
+
+
+@constant_when_compiled
+def recognise(function: Any) -> str | None:
     """The name under which this code is known."""
-    return _known().get(fingerprint(function, owner))
-
-
-_remembered = functools.lru_cache(maxsize=64)(recognise)
-
-
-def recognise_once(function: Any) -> str | None:
-    """For code that a fusion meets during a call."""
     return _remembered(function) if isinstance(function, FunctionType) else None
-
-
-# What torch.compiler.assume_constant_result does, without the second that importing Dynamo takes.
-vars(recognise_once)["_dynamo_marked_constant"] = True

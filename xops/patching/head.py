@@ -1,91 +1,167 @@
-"""A causal language model's output projection and loss."""
+"""Runs a language model's own forward, with an output projection that returns lazy logits."""
 
-from dataclasses import dataclass
+import inspect
+import threading
+from types import FunctionType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import nn
+from torch._compile import _disable_dynamo
+from torch.overrides import TorchFunctionMode
 
-from xops.functional.cross_entropy import linear_cross_entropy
-from xops.nn.bypass import linear_obstacle
-from xops.patching.fingerprint import recognise_once
-from xops.patching.fusion import SWITCHED_OFF, Fusion, Module, first_obstacle, original
-from xops.patching.lazy_logits import lazy_logits
+from xops._ops.recorded import is_transformed
+from xops.nn.bypass import call_obstacle, loss_obstacle
+from xops.patching.fusion import (
+    SWITCHED_OFF,
+    Fusion,
+    Module,
+    constant_when_compiled,
+    find_by_rewriting,
+)
+from xops.patching.layers import is_linear
+from xops.patching.logits.lazy import lazy_linear
+from xops.patching.logits.source import ModelCall, linear_call_obstacle
+from xops.patching.reading.rewriting import Body
+from xops.patching.reading.sandbox import Finding
 
-LOSS = "ForCausalLMLoss"
-_PASSED_ON = ("past_key_values", "cache", "hidden_states", "attentions")
+
+class _Thread(threading.local):
+    call: ModelCall | None = None  # of the outermost model that was given labels
 
 
-@dataclass(frozen=True)
-class Head(Fusion):
-    """The fields name settings of the model's configuration."""
+_thread = _Thread()
 
-    switches = ("loss",)
 
-    divisor: str | None = None
-    softcap: str | None = None
+def head_name(model: Module) -> str | None:
+    """The child that is the output projection, or holds it."""
+    getter = getattr(type(model), "get_output_embeddings", None)
+    head = getter(model) if getter else model._modules.get("lm_head")
+    children = model.named_children()
+    return next((name for name, child in children if head in list(child.modules())), None)
 
-    def _obstacle(self, model: Module) -> str | None:
-        if not self.config.loss:
-            return SWITCHED_OFF
-        if recognise_once(model.loss_function) != LOSS:
-            return "has a loss function that xops does not know"
-        return first_obstacle(model, ["lm_head"], linear_obstacle)
 
-    def obstacles(self, module: Module) -> dict[str, str | None]:
-        return {"loss": self._obstacle(module)}
+def takes_labels(forward: Any) -> bool:
+    return "labels" in inspect.signature(forward).parameters
 
-    def _fuses(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        keep, as_dict = kwargs.get("logits_to_keep", 0), kwargs.get("return_dict")
-        return (
-            # A traced graph has to compute every output that it returns, the logits too.
-            not torch.compiler.is_compiling()
-            and len(args) <= 1
-            and kwargs.get("labels") is not None
-            and isinstance(keep, int)
-            and keep == 0
-            and as_dict is not False
-            and model.config.return_dict
-            and not self._obstacle(model)
+
+def _hand_over_head(body: Body, name: str | None) -> tuple[int, bool]:
+    """Returns the position of `labels` after `self`, and whether the head is called."""
+    calls = [call for call in body.calls() if name and body.child_called(call) == name]
+    for call in calls:
+        body.replace(call, body.fusion_call("project", name, call.args[0]))
+    positional = [argument.arg for argument in body.tree.args.args[1:]]
+    return positional.index("labels") if "labels" in positional else 1 << 30, bool(calls)
+
+
+@constant_when_compiled
+def _needs_one_graph() -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return bool(tracer.one_graph or tracer.export or tracer.error_on_graph_break)
+
+
+class _Deferring(TorchFunctionMode):
+    """Makes each product with a whole vocabulary lazy, whatever code is around it."""
+
+    def __init__(self, call: ModelCall, head: nn.Module) -> None:
+        super().__init__()
+        layers: list[Any] = [layer for layer in head.modules() if is_linear(layer)]
+        self.call = call
+        self.vocabulary = max((layer.out_features for layer in layers), default=None)
+        # FSDP frees a gathered weight when it likes, and any hook may do the same.
+        self.copies_now = any(
+            hasattr(layer, "_is_fsdp_managed_module") or call_obstacle(layer)
+            for layer in (head, *layers)
         )
 
-    def __call__(self, model: Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._fuses(model, args, kwargs):
-            return original(model, *args, **kwargs)
-        from transformers.modeling_outputs import CausalLMOutputWithPast
-
-        labels = kwargs.pop("labels")
-        for name in ("logits_to_keep", "return_dict"):
-            kwargs.pop(name, None)
-        rest = dict(model.model(**dict(zip(["input_ids"], args, strict=False)), **kwargs))
-        hidden, head = rest.pop("last_hidden_state"), model.lm_head
-        divisor = getattr(model.config, self.divisor) if self.divisor else 1
-        softcap = getattr(model.config, self.softcap) if self.softcap else None
-        loss = _loss(hidden, head, labels, 1 / divisor, softcap, kwargs)
-        logits: Any = lazy_logits(hidden, head, divisor, softcap, loss)
-        passed_on = {name: rest[name] for name in _PASSED_ON if name in rest}
-        return CausalLMOutputWithPast(loss=loss, logits=logits, **passed_on)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch._C._nn.linear:
+            given: Any = [*args, *map(kwargs.get, ("input", "weight", "bias")[len(args) :])]
+            x, weight, bias = given
+            if weight.shape[:1] == (self.vocabulary,):
+                reason = linear_call_obstacle(x, weight, bias)
+                if reason is None:
+                    return lazy_linear(self.call, x, weight, bias, self.copies_now)
+                self.call.note(reason)
+        return func(*args, **kwargs)
 
 
-def _loss(
-    hidden: Tensor, head: Module, labels: Tensor, scale: float, softcap: float | None,
-    options: dict[str, Any],
-) -> Any:  # fmt: skip
-    ignored, count = options.get("ignore_index", -100), options.get("num_items_in_batch")
-    targets = options.get("shift_labels")
-    if targets is None:
-        targets = F.pad(labels[..., 1:], (0, 1), value=ignored)
-    loss = linear_cross_entropy(
-        hidden,
-        head.weight,
-        targets.to(hidden.device).reshape(hidden.shape[:-1]),
-        bias=head.bias,
-        ignore_index=ignored,
-        reduction="mean" if count is None else "sum",
-        logit_scale=scale,
-        softcap=softcap,
-    ).float()
-    if count is None:
-        return loss
-    return loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
+class Head(Fusion):
+    """A model that leaves the projection to a model inside it gets this fusion too."""
+
+    def find(self, module: Module, forward: FunctionType) -> Finding:
+        return find_by_rewriting(forward, _hand_over_head, head_name(module))
+
+    def obstacles(self, module: Module, forward: FunctionType) -> dict[str, str | None]:
+        form = self.form(module, forward) if self.config.loss else SWITCHED_OFF
+        if isinstance(form, str):
+            return {"loss": form}
+        name = head_name(module)
+        if name is None or isinstance(vars(module._modules[name]).get("_xops_fusion"), Head):
+            return {}
+        if not form[1][1]:
+            return {"loss": f"does not call {name} with one tensor"}
+        layers = [layer for layer in module._modules[name].modules() if is_linear(layer)]
+        return {"loss": None if layers else f"{name} has no linear layer"}
+
+    def _obstacle(self, form: Any, args: Any, kwargs: Any) -> str | None:
+        if isinstance(form, str):
+            return form
+        position = form[1][0]
+        labels = args[position] if position < len(args) else kwargs.get("labels")
+        if labels is None and _thread.call is None:
+            return "was called without labels"
+        if is_transformed():
+            return "ran under torch.func or a tracer"
+        # A graph has to compute every output that it returns, so the projection ends the graph.
+        if torch.compiler.is_compiling() and (
+            not torch.compiler.is_dynamo_compiling() or _needs_one_graph()
+        ):
+            return "was compiled or exported as one graph, which must return the logits"
+        return loss_obstacle()
+
+    def run(self, module: Module, forward: FunctionType, args: Any, kwargs: Any) -> Any:
+        form = self.form(module, forward) if self.config.loss else SWITCHED_OFF
+        if obstacle := self._obstacle(form, args, kwargs):
+            self.count("loss", obstacle)
+            return forward(module, *args, **kwargs)
+        return _run_deferring(self, form[0], module, args, kwargs)
+
+    def project(self, model: Module, name: str, x: Any) -> Any:
+        """The rewritten forward calls this."""
+        return _project(self, getattr(model, name), x)
+
+
+@_disable_dynamo
+def _project(fusion: Head, head: Any, x: Any) -> Any:
+    call = _thread.call
+    assert call is not None
+    call.counts = fusion.calls
+    with _Deferring(call, head):
+        return head(x)
+
+
+@_disable_dynamo
+def _begin(fusion: Head) -> ModelCall | None:
+    if _thread.call is not None:
+        return None
+    _thread.call = ModelCall(fusion.calls)
+    return _thread.call
+
+
+@_disable_dynamo
+def _end(call: ModelCall | None) -> None:
+    if call is not None:
+        _thread.call = None
+        call.end()
+
+
+def _run_deferring(fusion: Head, forward: Any, model: Module, args: Any, kwargs: Any) -> Any:
+    call = _begin(fusion)
+    try:
+        return forward(model, *args, **kwargs)
+    finally:
+        _end(call)

@@ -1,6 +1,6 @@
 """What calling a linear layer would compute now: a plain one, one of PEFT's, or a 4-bit one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +10,14 @@ from xops._ops.adapters import MOST_IN_PROJECTION
 from xops.functional.adapted import Layer, LoRA
 from xops.functional.autocast import autocast_dtype
 from xops.functional.quantized import is_4bit
-from xops.nn.bypass import call_obstacle, linear_obstacle, parameter
-from xops.patching.fingerprint import recognise_once
+from xops.nn.bypass import (
+    bare_parameters,
+    call_obstacle,
+    linear_obstacle,
+    parameter,
+    replacement_obstacle,
+)
+from xops.patching.fingerprint import recognise
 from xops.patching.fusion import SWITCHED_OFF, Module
 
 # The classes whose code is known, and their names in known_code.txt.
@@ -30,11 +36,15 @@ class Group(NamedTuple):
     plain: bool  # with no active adapter and no quantised weight
     quantized: bool
     compute_dtype: torch.dtype | None  # that 4-bit layers cast x to
+    device: torch.device
 
-    def takes(self, x: Tensor) -> bool:
-        """Not an x that 4-bit layers round, since PEFT's adapters keep its precision."""
-        dtype = self.compute_dtype
-        return dtype in (None, x.dtype, torch.float32) or autocast_dtype(x) is not None
+    def taking(self, x: Any) -> "Group | str":
+        """The group, or why its layers have to be called on this input."""
+        if not isinstance(x, Tensor) or x.device != self.device or x.is_nested:
+            return "has an input that is no dense tensor on its weights' device"
+        if self.compute_dtype in (None, x.dtype, torch.float32) or autocast_dtype(x):
+            return self
+        return "has 4-bit layers that round their input, while the adapters keep its precision"
 
     def run(self, function: Callable[..., Any], x: Tensor, *settings: Any) -> Any:
         """function(x, layers, *settings), in the dtypes that the layers themselves would use."""
@@ -48,27 +58,49 @@ class Group(NamedTuple):
         return result.to(x.dtype) if isinstance(result, Tensor) else [y.to(x.dtype) for y in result]
 
 
-def outcome(
-    module: Module, fusion: str, names: Sequence[str], found: Group | str
-) -> dict[str, Any]:
-    """The report's entry for these children, which says whether they have adapters."""
+def is_linear(layer: Any) -> bool:
+    """Also one that adapters wrap. Whether it can be fused is for `read_group` to say."""
+    while isinstance(layer, nn.Module) and "base_layer" in layer._modules:
+        layer = layer._modules["base_layer"]
+    return isinstance(layer, nn.Linear)
+
+
+def role_of(module: Module, fusion: str, names: Iterable[str]) -> str:
+    """The fusion's name in the report, which says whether these children have adapters."""
     adapted = any(hasattr(module._modules.get(name), "base_layer") for name in names)
-    return {f"lora_{fusion}" if adapted else fusion: found if isinstance(found, str) else None}
+    return f"lora_{fusion}" if adapted else fusion
+
+
+def read_plain(module: Module, names: Sequence[str], x: Any) -> tuple[list[Any], list[Any]] | None:
+    """The weights and biases of these children, if they are bare nn.Linears that take x.
+
+    It is the quick way to the most common answer of `read_group`.
+    """
+    if not isinstance(x, Tensor) or x.is_nested:
+        return None
+    children, device, weights, biases = module.__dict__["_modules"], x.device, [], []
+    for name in names:
+        bare = bare_parameters(children.get(name))
+        if bare is None or bare[0].device != device:
+            return None
+        weights.append(bare[0])
+        biases.append(bare[1])
+    return weights, biases
 
 
 def read_group(module: Module, names: Sequence[str], with_adapters: bool) -> Group | str:
     """The children of these names, or why they have to be called."""
-    layers, kinds, plain = [], set(), True
+    layers, kinds, plain = [], [], True
     for name in names:
         base = child = module._modules.get(name)
         if child is None:
             return f"{name} is not a module"
         adapters: Sequence[LoRA] | str = ()
-        if type(child) is not nn.Linear and recognise_once(type(child).forward) in _LORA_LAYERS:
+        if type(child) is not nn.Linear and recognise(type(child).forward) in _LORA_LAYERS:
             base, adapters = child._modules["base_layer"], _active_adapters(child)
         if isinstance(adapters, str):
             return f"{name} {adapters}"
-        quantized = type(base) is not nn.Linear and recognise_once(type(base).forward) == _4BIT
+        quantized = type(base) is not nn.Linear and recognise(type(base).forward) == _4BIT
         if reason := _quantized_obstacle(base) if quantized else linear_obstacle(base):
             return f"{name} {reason}" if base is child else f"{name}.base_layer {reason}"
         weight = parameter(base, "weight")
@@ -76,11 +108,11 @@ def read_group(module: Module, names: Sequence[str], with_adapters: bool) -> Gro
             if adapter.a.dtype is torch.float64 is not weight.dtype:
                 return f"{name} has adapters in float64"
         layers.append(Layer(weight, parameter(base, "bias"), adapters))
-        kinds.add((quantized, base.compute_dtype if quantized else None))
+        kinds.append((quantized, base.compute_dtype if quantized else None, weight.device))
         plain = plain and not (quantized or adapters)
-    if len(kinds) > 1:
-        return "its layers are not all quantised alike"
-    return Group(layers, plain, *kinds.pop()) if plain or with_adapters else SWITCHED_OFF
+    if kinds.count(kinds[0]) < len(kinds):
+        return "its layers are not all on one device and quantised alike"
+    return Group(layers, plain, *kinds[0]) if plain or with_adapters else SWITCHED_OFF
 
 
 def _active_adapters(layer: Module) -> list[LoRA] | str:
@@ -95,10 +127,18 @@ def _active_adapters(layer: Module) -> list[LoRA] | str:
         if name in layer.lora_variant:
             return f"has the variant {type(layer.lora_variant[name]).__name__}"
         b, dropout = parts["lora_B"]._modules[name], parts["lora_dropout"]._modules[name]
-        if reason := _factor_obstacle(a) or _factor_obstacle(b) or _dropout_obstacle(dropout):
+        first, second = bare_parameters(a), bare_parameters(b)
+        if first and second and first[1] is None and second[1] is None:
+            reason, factors = _dropout_obstacle(dropout), (first[0], second[0])
+        elif not (
+            reason := _factor_obstacle(a) or _factor_obstacle(b) or _dropout_obstacle(dropout)
+        ):
+            factors = parameter(a, "weight"), parameter(b, "weight")
+        if reason:
             return f"has an adapter with a part that {reason}"
+        if isinstance(layer.scaling[name], Tensor):
+            return "has an adapter whose scale is a tensor, as for a hot swap"
         probability = dropout.p if dropout.training and type(dropout) is nn.Dropout else 0.0
-        factors = parameter(a, "weight"), parameter(b, "weight")
         adapters.append(LoRA(*factors, layer.scaling[name], probability))
     if len(adapters) > MOST_IN_PROJECTION:
         return f"has more than {MOST_IN_PROJECTION} active adapters"
@@ -111,7 +151,9 @@ def _factor_obstacle(layer: Module) -> str | None:
 
 def _dropout_obstacle(layer: Module) -> str | None:
     known = type(layer) is nn.Identity or (type(layer) is nn.Dropout and not layer.inplace)
-    return call_obstacle(layer) if known else f"is a {type(layer).__name__}"
+    if not known:
+        return f"is a {type(layer).__name__}"
+    return call_obstacle(layer) or replacement_obstacle(layer)
 
 
 def _quantized_obstacle(layer: Module) -> str | None:

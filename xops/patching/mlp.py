@@ -1,99 +1,65 @@
 """Gated MLPs."""
 
-from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from xops._ops.activation import GELU, GELU_TANH, SILU
 from xops.functional import adapted
 from xops.functional.gated_mlp import gated_mlp
-from xops.nn.bypass import call_obstacle
-from xops.patching.fusion import SWITCHED_OFF, Fusion, Module, first_obstacle, original
-from xops.patching.layers import Group, outcome, read_group
-
-_ACTIVATIONS = {
-    "torch.nn.modules.activation.SiLU": SILU,
-    "transformers.activations.SiLUActivation": SILU,
-    "transformers.activations.GELUActivation": GELU,
-    "transformers.activations.GELUTanh": GELU_TANH,
-    "transformers.activations.NewGELUActivation": GELU_TANH,
-}
+from xops.patching.fusion import OTHER_ARGUMENTS, SWITCHED_OFF, Fusion, Module
+from xops.patching.layers import Group, read_group, read_plain, role_of
+from xops.patching.reading.mlps import MlpForm, find_mlp
+from xops.patching.reading.sandbox import Finding
 
 
-def _activation(layer: Module) -> int | None:
-    if type(layer) is nn.GELU:
-        return GELU if layer.approximate == "none" else GELU_TANH
-    return _ACTIVATIONS.get(f"{type(layer).__module__}.{type(layer).__name__}")
-
-
-def _activation_obstacle(layer: Module) -> str | None:
-    return f"is a {type(layer).__name__}" if _activation(layer) is None else call_obstacle(layer)
-
-
-def _idle_obstacle(layer: Module) -> str | None:
-    idle = type(layer) is nn.Identity or (
-        type(layer) is nn.Dropout and not (layer.training and layer.p)
-    )
-    return call_obstacle(layer) if idle else f"is an active {type(layer).__name__}"
-
-
-@dataclass(frozen=True)
 class GatedMlp(Fusion):
-    """The fields name the module's children and attributes."""
+    def find(self, module: Module, forward: FunctionType) -> Finding:
+        return find_mlp(module, forward)
 
-    switches = ("mlp",)
-
-    projections: tuple[str, ...]  # gate, up and down; or gate and up packed, and down
-    activation: str | None = None  # SiLU if there is none
-    between: tuple[str, ...] = ()  # must do nothing
-    after: tuple[str, ...] = ()
-    gate_last: str | None = None  # whether the packed gate is the second half
-
-    def _is_swapped(self, module: Module) -> bool:
-        return bool(self.gate_last and getattr(module, self.gate_last))
-
-    def _read(self, module: Module) -> Group | str:
+    def _read(self, module: Module, form: MlpForm | str) -> Group | str:
         if not self.config.mlp:
             return SWITCHED_OFF
-        group = read_group(module, self.projections, self.config.lora_mlp)
-        if isinstance(group, str):
-            return group
-        if not group.plain and self._is_swapped(module):
+        if isinstance(form, str):
+            return form
+        group = read_group(module, form.projections, self.config.lora_mlp)
+        if form.gate_last and not isinstance(group, str) and not group.plain:
             return "has adapters, and its gate last"
-        return (
-            (self.activation and first_obstacle(module, [self.activation], _activation_obstacle))
-            or first_obstacle(module, self.between, _idle_obstacle)
-            or group
-        )
+        return group
 
-    def obstacles(self, module: Module) -> dict[str, str | None]:
-        return outcome(module, "mlp", self.projections, self._read(module))
+    def obstacles(self, module: Module, forward: FunctionType) -> dict[str, str | None]:
+        group = self._read(module, self.form(module, forward))
+        return {role_of(module, "mlp", module._modules): group if isinstance(group, str) else None}
 
-    def __call__(self, module: Module, /, *args: Any, **kwargs: Any) -> Any:
-        group = self._read(module)
-        if kwargs or len(args) != 1 or isinstance(group, str) or not group.takes(args[0]):
-            return original(module, *args, **kwargs)
-        children = module._modules
-        activation = _activation(children[self.activation]) if self.activation else SILU
-        settings = activation, self.config.recompute_mlp
-        if group.plain:
-            y = gated_mlp(args[0], *self._parameters(module, group), *settings)
-        else:
-            y = group.run(adapted.mlp, args[0], *settings)
-        for name in self.after:
-            y = children[name](y)
+    def run(self, module: Module, forward: FunctionType, args: Any, kwargs: Any) -> Any:
+        form = self.form(module, forward)
+        y = OTHER_ARGUMENTS if kwargs or len(args) != 1 else self._fused(module, form, args[0])
+        if isinstance(y, str):
+            self.count("mlp", y)
+            return forward(module, *args, **kwargs)
+        self.count("mlp")
+        for name in form.after:
+            y = module._modules[name](y)
         return y
 
-    def _parameters(self, module: Module, group: Group) -> list[Tensor | None]:
-        *inner, down = group.layers
-        weights, biases = [layer.weight for layer in inner], [layer.bias for layer in inner]
-        if self._is_swapped(module):
-            weights, biases = _swapped_halves(weights[0]), _swapped_halves(biases[0])
-        elif len(inner) == 1:
-            weights, biases = [*weights, None], [*biases, None]
-        return [*weights, down.weight, *biases, down.bias]
+    def _fused(self, module: Module, form: Any, x: Any) -> Any:
+        """The result, or the obstacle."""
+        is_on = self.config.mlp and not isinstance(form, str)
+        if not (is_on and (plain := read_plain(module, form.projections, x))):
+            group = self._read(module, form)
+            if isinstance(group, str) or isinstance(group := group.taking(x), str):
+                return group
+            if not group.plain:
+                return group.run(adapted.mlp, x, form.activation, self.config.recompute_mlp)
+            plain = [one.weight for one in group.layers], [one.bias for one in group.layers]
+        weights, biases = plain
+        if len(weights) == 2:
+            weights, biases = _unpacked(form, *weights), _unpacked(form, *biases)
+        return gated_mlp(x, *weights, *biases, form.activation, self.config.recompute_mlp)
 
 
-def _swapped_halves(packed: Tensor | None) -> list[Tensor | None]:
-    return [None, None] if packed is None else [*reversed(packed.chunk(2))]
+def _unpacked(form: MlpForm, packed: Tensor | None, down: Tensor | None) -> list[Tensor | None]:
+    """Gate, up and down as the op takes them, for which a packed gate comes first."""
+    if packed is not None and form.gate_last:
+        return [*reversed(packed.chunk(2)), down]
+    return [packed, None, down]

@@ -1,114 +1,142 @@
 """RMSNorms, and the decoder layers whose residual adds they take in."""
 
-from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from xops.functional.autocast import autocast_dtype
 from xops.functional.rms_norm import forked_rms_norm, rms_norm
-from xops.nn.bypass import has_hooks, parameter, weight_obstacle
+from xops.nn.bypass import call_obstacle, parameter, tensor_obstacle
 from xops.patching.fusion import (
+    OTHER_ARGUMENTS,
     SWITCHED_OFF,
     Fusion,
     Module,
-    first_obstacle,
+    find_by_rewriting,
     has_fused_forward,
     installed,
-    original,
+    own_forward,
 )
+from xops.patching.reading.norms import NormForm, find_norm
+from xops.patching.reading.residuals import join_residuals
+from xops.patching.reading.sandbox import Finding
+
+_Call = tuple[NormForm, Any, torch.dtype]  # the form, the weight and the result's dtype
 
 
-@dataclass(frozen=True)
 class Norm(Fusion):
-    switches = ("norm",)
+    def find(self, module: Module, forward: FunctionType) -> Finding:
+        return find_norm(module, forward)
 
-    eps: str  # the attribute's name
-    offset: float = 0.0
-    promotes: bool = True  # the result takes the weight's dtype if that is wider
+    def obstacles(self, module: Module, forward: FunctionType) -> dict[str, str | None]:
+        form = self.form(module, forward) if self.config.norm else SWITCHED_OFF
+        return {"norm": form if isinstance(form, str) else None}
 
-    def obstacle(self, module: Module) -> str | None:
-        if not self.config.norm:
-            return SWITCHED_OFF
-        if isinstance(getattr(module, self.eps), Tensor):
-            return "has a tensor as its eps"
-        if parameter(module, "weight").dim() != 1:
-            return "has a weight of several dimensions"
-        return weight_obstacle(module)
+    def read(self, module: Module, forward: Any, x: Tensor, dtype: torch.dtype) -> _Call | str:
+        """For an input of x's shape and device, and this dtype."""
+        form = self.form(module, forward) if self.config.norm else SWITCHED_OFF
+        if isinstance(form, str):
+            return form
+        weight, pair = None, (dtype, dtype)
+        if form.weight:
+            weight = parameter(module, form.weight)
+            if reason := tensor_obstacle(weight):
+                return reason
+            if weight.shape != x.shape[-1:] or weight.device != x.device:
+                return "has an input that does not fit its weight"
+            pair = dtype, weight.dtype
+        elif tensor_obstacle(x):
+            return f"has a {type(x).__name__} as its input"
+        result_dtype = form.result_dtypes.get(pair)
+        if result_dtype is None or (pair in form.changed_by_autocast and autocast_dtype(x)):
+            return f"treats {dtype} in a way of its own"
+        return form, weight, result_dtype
 
-    def obstacles(self, module: Module) -> dict[str, str | None]:
-        return {"norm": self.obstacle(module)}
-
-    def __call__(self, module: Module, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1 or self.obstacle(module):
-            return original(module, *args, **kwargs)
-        x, weight = args[0], parameter(module, "weight")
-        if self.promotes and weight.dtype != x.dtype:
-            x = x.to(torch.promote_types(x.dtype, weight.dtype))
-        return rms_norm(x, weight, getattr(module, self.eps), offset=self.offset)
-
-    def forked(self, module: Module, x: Tensor) -> Any:
-        """The norm, and x."""
-        weight = parameter(module, "weight")
-        if weight.dtype != x.dtype:
-            return self(module, x), x
-        return forked_rms_norm(x, weight, getattr(module, self.eps), self.offset)
-
-    def after_add(self, module: Module, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """The norm of the sum, and the sum."""
-        weight = parameter(module, "weight")
-        if not weight.dtype == residual.dtype == torch.promote_types(x.dtype, residual.dtype):
-            total = residual + x
-            return self(module, total), total
-        eps = getattr(module, self.eps)
-        x = x if x.dtype == weight.dtype else x.to(weight.dtype)
-        return rms_norm(x, weight, eps, offset=self.offset, residual=residual)
+    def run(self, module: Module, forward: FunctionType, args: Any, kwargs: Any) -> Any:
+        call: _Call | str = OTHER_ARGUMENTS
+        if not kwargs and len(args) == 1 and isinstance(x := args[0], Tensor):
+            call = self.read(module, forward, x, x.dtype)
+        if isinstance(call, str):
+            self.count("norm", call)
+            return forward(module, *args, **kwargs)
+        self.count("norm")
+        form, weight, dtype = call
+        if dtype is x.dtype:
+            return rms_norm(x, weight, form.eps, offset=form.offset)
+        wide = x.to(torch.promote_types(x.dtype, dtype))
+        return rms_norm(wide, weight, form.eps, offset=form.offset).to(dtype)
 
 
 def _norm_obstacle(norm: Module) -> str | None:
-    fusion = installed(norm)
-    if not isinstance(fusion, Norm) or not has_fused_forward(norm):
+    if type(installed(norm)) is not Norm or not has_fused_forward(norm):
         return "is not a fused norm"
-    return "has hooks" if has_hooks(norm) else fusion.obstacle(norm)
+    return call_obstacle(norm)
 
 
-@dataclass(frozen=True)
+def _read_norm(norm: Module, x: Tensor, dtype: torch.dtype) -> _Call | str:
+    call = _norm_obstacle(norm) or installed(norm).read(norm, own_forward(norm), x, dtype)
+    return "changes its input's dtype" if not isinstance(call, str) and call[2] != dtype else call
+
+
 class DecoderLayer(Fusion):
-    """input_layernorm, self_attn and mlp, with a residual around each half.
+    """Runs the layer's own forward, in which each norm of the residual stream does more.
 
-    The first add joins the norm after it. The second stays: its norm is in the next layer, which
-    hooks, checkpointing and sharding treat as a unit. Both adds of the backward join the norms.
+    An add just before the norm joins it. A layer's last add stays: its norm is in the next layer,
+    which hooks, checkpointing and sharding treat as a unit. The backward's adds all join the norms.
     """
 
-    switches = ("norm",)
+    def find(self, module: Module, forward: FunctionType) -> Finding:
+        children = module.named_children()
+        norms = tuple(name for name, child in children if isinstance(installed(child), Norm))
+        return find_by_rewriting(forward, join_residuals, norms)
 
-    before_mlp: str = "post_attention_layernorm"
-    after_attention: str | None = None
-    after_mlp: str | None = None
-    multiplier: str | None = None  # the attribute that scales both branches
+    def obstacles(self, module: Module, forward: FunctionType) -> dict[str, str | None]:
+        form = self.form(module, forward) if self.config.norm else SWITCHED_OFF
+        if isinstance(form, str):
+            return {"residual add": form}
+        for name in form[1]:
+            norm = module._modules[name]
+            reason = _norm_obstacle(norm) or installed(norm).form(norm, own_forward(norm))
+            if isinstance(reason, str):
+                return {"residual add": f"{name} {reason}"}
+        return {"residual add": None}
 
-    def _obstacle(self, layer: Module) -> str | None:
-        if not self.config.norm:
-            return SWITCHED_OFF
-        return first_obstacle(layer, [self.before_mlp], _norm_obstacle)
+    def run(self, module: Module, forward: FunctionType, args: Any, kwargs: Any) -> Any:
+        form = self.form(module, forward) if self.config.norm else SWITCHED_OFF
+        if isinstance(form, str):
+            self.count("residual add", form)
+            return forward(module, *args, **kwargs)
+        return form[0](module, *args, **kwargs)
 
-    def obstacles(self, module: Module) -> dict[str, str | None]:
-        return {"residual add": self._obstacle(module)}
+    def fork(self, layer: Module, name: str, x: Any) -> Any:
+        """The norm, and x."""
+        norm = layer._modules.get(name)
+        call = _read_norm(norm, x, x.dtype) if norm is not None and isinstance(x, Tensor) else ""
+        if isinstance(call, str):
+            return getattr(layer, name)(x), x
+        installed(norm).count("norm")
+        form, weight, _ = call
+        return forked_rms_norm(x, weight, form.eps, form.offset)
 
-    def _finish(self, layer: Module, after: str | None, branch: Tensor) -> Tensor:
-        if after:
-            branch = layer._modules[after](branch)
-        return branch * getattr(layer, self.multiplier) if self.multiplier else branch
-
-    def __call__(self, layer: Module, /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1 or "attention_mask" not in kwargs or self._obstacle(layer):
-            return original(layer, *args, **kwargs)
-        children = layer._modules
-        first, second = children["input_layernorm"], children[self.before_mlp]
-        fusions: list[Any] = [installed(first), installed(second)]
-        x = args[0]
-        normal, x = (first(x), x) if _norm_obstacle(first) else fusions[0].forked(first, x)
-        attended, _ = children["self_attn"](hidden_states=normal, **kwargs)
-        attended = self._finish(layer, self.after_attention, attended)
-        normal, residual = fusions[1].after_add(second, attended, x)
-        return residual + self._finish(layer, self.after_mlp, children["mlp"](normal))
+    def add_and_normalise(self, layer: Module, name: str, residual: Any, x: Any) -> Any:
+        """The norm of the sum, and the sum."""
+        norm, call = layer._modules.get(name), "follows a sum of other things than like tensors"
+        found: _Call | str = call
+        is_alike = isinstance(x, Tensor) and isinstance(residual, Tensor)
+        if norm is not None and is_alike and x.shape == residual.shape:
+            dtype = x.dtype
+            if dtype is not residual.dtype:
+                dtype = torch.promote_types(dtype, residual.dtype)
+            found = _read_norm(norm, x, dtype)
+        if isinstance(found, str):
+            self.count("residual add", f"{name} {found}")
+            total = residual + x
+            return getattr(layer, name)(total), total
+        self.count("residual add")
+        installed(norm).count("norm")
+        form, weight, _ = found
+        if x.dtype is not residual.dtype:
+            x, residual = x.to(dtype), residual.to(dtype)
+        return rms_norm(x, weight, form.eps, offset=form.offset, residual=residual)

@@ -1,29 +1,29 @@
-"""`patch` and `unpatch`."""
+"""`patch`, `unpatch` and `report`."""
 
 import re
+import uuid
 from collections.abc import Mapping
+from types import FunctionType
 
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
+from xops.patching.attention import Attention
 from xops.patching.config import PatchConfig
-from xops.patching.families import BY_NAME
-from xops.patching.fingerprint import recognise
-from xops.patching.fusion import Fusion, can_install, install, installed
+from xops.patching.fusion import (
+    COMPILED,
+    Fusion,
+    Module,
+    install,
+    installed,
+    is_reached,
+    own_forward,
+)
+from xops.patching.head import Head, head_name, takes_labels
+from xops.patching.layers import is_linear
+from xops.patching.mlp import GatedMlp
+from xops.patching.norm import DecoderLayer, Norm
 from xops.patching.report import Entry, Report
-
-# What a class of such a name probably is, for the report alone.
-_LOOKS = {
-    "mlp": "MLP$|SwiGLU|GluMlp",
-    "norm": "RMSNorm$",
-    "rope": "Attention$",
-    "residual add": "DecoderLayer$",
-    "loss": "(?<!PeftModel)ForCausalLM$",  # which only wraps one
-}
-
-
-def _looks_like(module: nn.Module) -> list[str]:
-    names = [cls.__name__ for cls in type(module).__mro__]
-    return [role for role, look in _LOOKS.items() if any(re.search(look, name) for name in names)]
 
 
 def _require_module(model: object) -> None:
@@ -31,47 +31,68 @@ def _require_module(model: object) -> None:
         raise TypeError(f"model must be an nn.Module, but got {type(model).__name__}")
 
 
+def _is_named(module: nn.Module, pattern: str) -> bool:
+    return any(re.search(pattern, cls.__name__) for cls in type(module).__mro__)
+
+
+def _choose(module: Module, config: PatchConfig, patch_id: str) -> Fusion | None:
+    """By what the module's code does.
+
+    A module that only has the name of an MLP or a norm gets that fusion too. So the report says why
+    it is not fused, and it is fused once that obstacle is gone.
+    """
+    forward = own_forward(module)
+    if not isinstance(forward, FunctionType) or is_parametrized(module) or is_linear(module):
+        return None
+    if forward.__module__.startswith(("xops.", "peft.")):
+        return None
+    children = list(module.children())
+    linears = sum(map(is_linear, children))
+    if children and takes_labels(forward) and head_name(module):
+        return Head(config, patch_id)
+    fusion: Fusion
+    if not children:
+        fusion = Norm(config, patch_id)
+        is_norm = not isinstance(fusion.form(module, forward), str)
+        return fusion if is_norm or _is_named(module, "RMSNorm") else None
+    if linears > 1:
+        fusion = GatedMlp(config, patch_id)
+        if not isinstance(fusion.form(module, forward), str):
+            return fusion
+        if _is_named(module, "MLP$|Mlp$|GLU"):
+            return fusion
+    if any(isinstance(installed(child), Norm) for child in children):
+        fusion = DecoderLayer(config, patch_id)
+        if not isinstance(form := fusion.form(module, forward), str) and form[1]:
+            return fusion
+    if linears > 1:
+        fusion = Attention(config, patch_id)
+        if isinstance(form := fusion.form(module, forward), str):
+            return fusion if _is_named(module, "Attention$") else None
+        if form[1].rotations or any(len(group) > 2 for group in form[1].inputs):
+            return fusion
+        return fusion if _is_named(module, "Attention$") else None
+    return None
+
+
 def patch(model: nn.Module, config: PatchConfig | Mapping[str, bool] | None = None) -> Report:
-    """Fuses the modules of `model` that xops knows, in place, and reports on each.
+    """Fuses what it can of `model`, in place, and reports what a call would fuse.
 
     Only this instance changes, and its parameters and `state_dict` do not. Patching again replaces
     the configuration.
     """
     _require_module(model)
     settings = config if isinstance(config, PatchConfig) else PatchConfig(**config or {})
-
-    modules = dict(model.named_modules())
-    classes = {type(module) for module in modules.values()}
-    by_class = {cls: BY_NAME.get(recognise(cls.forward, cls) or "") for cls in classes}
-    known = {name: by_class[type(module)] for name, module in modules.items()}
-    bound = {name: f.bound(modules[name], settings) for name, f in known.items() if f is not None}
-    before = [(module, installed(module)) for module in modules.values()]
-    entries: list[Entry] = []
+    before, patch_id = [(m, installed(m)) for m in model.modules()], uuid.uuid4().hex
     try:
-        # Children come first, since a layer's fusion depends on its norm's.
-        for name, module in reversed(modules.items()):
-            outcomes = _fuse(module, bound.get(name))
-            entries[:0] = [Entry(name, *outcome) for outcome in outcomes.items()]
+        # Children come first, since a layer's fusion depends on its norms'.
+        for module, _ in reversed(before):
+            install(module, _choose(module, settings, patch_id))
+        return _survey(model, counts_calls=False)
     except BaseException:
         for module, fusion in before:
             install(module, fusion)
         raise
-    return Report(tuple(entries))
-
-
-def _fuse(module: nn.Module, fusion: Fusion | None) -> dict[str, str | None]:
-    if fusion is None:
-        install(module, None)
-        reason = f"xops does not know the code of this {type(module).__name__}"
-        return dict.fromkeys(_looks_like(module), reason)
-    obstacles = fusion.obstacles(module)
-    if not can_install(module):
-        return dict.fromkeys(obstacles, "has a forward of its own")
-    # Any other obstacle may go away, as a hook does, so the fusion looks again in each call.
-    install(
-        module, fusion if any(getattr(fusion.config, name) for name in fusion.switches) else None
-    )
-    return obstacles
 
 
 def unpatch(model: nn.Module) -> None:
@@ -79,3 +100,48 @@ def unpatch(model: nn.Module) -> None:
     _require_module(model)
     for module in model.modules():
         install(module, None)
+
+
+def report(model: nn.Module) -> Report:
+    """What the calls since `patch` really fused, and why any fell back."""
+    _require_module(model)
+    return _survey(model, counts_calls=True)
+
+
+def _survey(model: nn.Module, counts_calls: bool) -> Report:
+    entries = []
+    for name, module in model.named_modules():
+        for role, obstacle, calls in _outcomes(module, counts_calls):
+            entries.append(Entry(name, role, obstacle, calls, _cost(module, role)))
+    return Report(tuple(entries))
+
+
+def _cost(module: Module, role: str) -> int:
+    if role in ("loss", "logits"):
+        module = module._modules.get(head_name(module) or "", module)
+    has_products = role not in ("residual add", "rope")
+    return sum(parameter.numel() for parameter in module.parameters()) if has_products else 0
+
+
+def _outcomes(module: Module, counts_calls: bool) -> list[tuple[str, str | None, int | None]]:
+    fusion = installed(module)
+    if fusion is None:
+        if _is_named(module, "Experts$") and any(p.dim() > 1 for p in module.parameters(False)):
+            return [("experts", "xops does not fuse routed experts", None)]
+        return []
+    expected = fusion.obstacles(module, own_forward(module))
+    if not is_reached(module):
+        expected = dict.fromkeys(expected, "has a forward of its own")
+    if not counts_calls:
+        return [(role, obstacle, None) for role, obstacle in expected.items()]
+    outcomes: list[tuple[str, str | None, int | None]] = []
+    compiled = COMPILED.get((fusion.patch_id, type(fusion).__name__), set())
+    for role, obstacle in (expected | {"logits": None}).items():
+        plain = role.removeprefix("lora_")
+        ran = [(role, why, n) for (name, why), n in fusion.calls.items() if name == plain]
+        ran = ran or [(role, why, None) for name, why in sorted(compiled, key=str) if name == plain]
+        # A module that ran may have had no use for one of its parts, as for RoPE in some layers.
+        if not ran and role in expected and (obstacle or not (fusion.calls or compiled)):
+            ran = [(role, obstacle or "was never called", 0)]
+        outcomes += ran
+    return outcomes

@@ -1,38 +1,57 @@
 """Grouped heads under a mask, for which transformers repeats the keys and values."""
 
+import ast
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from xops._ops.recorded import is_transformed
 from xops.functional.autocast import autocast_dtype
-from xops.patching.fingerprint import recognise_once
+from xops.patching.fusion import find_by_rewriting
+from xops.patching.reading.rewriting import Body
 
-SDPA = "sdpa_attention_forward"
-_OTHER_EFFECTS = ("position_bias", "softcap", "cache", "output_attentions")
+_HOME = "transformers.integrations.sdpa_attention"
+_DECISION = "use_gqa_in_sdpa"
 
 
-def grouped_attention(
-    attend: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
-) -> Tensor | None:
-    """What `attend` returns, if it is transformers' SDPA and a fused kernel takes the groups."""
+def _always_group(body: Body) -> None:
+    for call in body.calls():
+        if getattr(call.func, "id", None) == _DECISION:
+            body.replace(call, ast.Constant(True))
+
+
+def _kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, heads: int) -> int:
+    """The one that PyTorch would choose if k and v had this many heads."""
+    dtype = (q.dtype != torch.float64 and autocast_dtype(q)) or q.dtype
+
+    def like(x: Tensor, count: int) -> Tensor:
+        shape = len(x), count, *x.shape[2:]
+        return x.new_empty(shape[-1:], dtype=dtype).expand(shape).requires_grad_(x.requires_grad)
+
+    tensors = like(q, q.shape[1]), like(k, heads), like(v, heads)
+    choice: int = torch._fused_sdp_choice(*tensors, mask, enable_gqa=heads != q.shape[1])
+    return choice
+
+
+def with_grouped_heads(attend: Any, q: Any, k: Any, v: Any, mask: Any) -> Callable[..., Any]:
+    """`attend`, or a copy that repeats nothing, if PyTorch's kernel stays the same fused one."""
+    if torch.compiler.is_compiling() or is_transformed():
+        return attend  # type: ignore[no-any-return]
+    scope = getattr(attend, "__globals__", {})
+    decision = getattr(scope.get(_DECISION), "__globals__", None)
     if (
-        mask is None
-        or q.shape[1] == k.shape[1]
-        or torch.compiler.is_compiling()
-        or recognise_once(attend) != SDPA
-        or any(
-            options.get(name) is not None and options[name] is not False for name in _OTHER_EFFECTS
-        )
+        scope.get("__name__") == _HOME
+        and decision is scope  # and so is not somebody else's
+        and q.shape[1] != k.shape[1]
+        and (q.is_cuda or q.is_cpu)
+        and torch.backends.cuda.math_sdp_enabled()  # or asking for a kernel may raise
+        and SDPBackend.MATH.value
+        != _kernel(q, k, v, mask, k.shape[1])
+        == _kernel(q, k, v, mask, q.shape[1])
+        and not isinstance(found := find_by_rewriting(attend, _always_group).result, str)
     ):
-        return None
-    if q.dtype != torch.float64 and (dtype := autocast_dtype(q)):
-        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    arguments = (q, k, v, mask, options["dropout"])
-    if torch._fused_sdp_choice(*arguments, enable_gqa=True) == SDPBackend.MATH.value:
-        return None
-    attended = F.scaled_dot_product_attention(*arguments, scale=options["scaling"], enable_gqa=True)
-    return attended.transpose(1, 2)
+        attend = found[0]
+    return attend  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""Finds out what a module's own code computes, and where a fused op may stand in."""
