@@ -1,0 +1,57 @@
+"""Every architecture of the installed transformers, patched beside unpatched."""
+
+import pytest
+import torch
+
+from tests.patching import coverage
+from tests.patching.architectures import IMAGES, batch_for, build
+from tests.patching.models import assert_alike, patched, train_steps, transformers
+from tests.support import ROOT, draws_for
+
+pytestmark = pytest.mark.slow
+
+DENSE = ("glm4", "olmo3", "smollm3", "qwen3_5_text", "gemma4_text", *IMAGES)
+ROUTED = ("qwen3_moe", "mixtral", "deepseek_v3", "glm4_moe", "gpt_oss", "llama4_text")
+
+
+@pytest.mark.parametrize("model_type", coverage.all_types())
+def test_the_results_are_the_unpatched_ones(model_type):
+    """The walk compares the loss, the logits and every gradient, and the report with the ops."""
+    if isinstance(result := coverage.walk(model_type), str):
+        pytest.skip(f"the unpatched model does not run at a tiny size: {result[:80]}")
+    assert "loss" in result.has
+
+
+@pytest.mark.parametrize(
+    ("parts", "least"),
+    [(["loss"], 0.95), (["norm"], 0.9), (["mlp"], 0.9), (["qkv", "rope"], 0.75)],
+    ids=str,
+)
+def test_the_share_of_models_that_is_fused(parts, least):
+    fused, count = coverage.share(*parts)
+    assert count >= 73
+    assert fused >= least * count
+
+
+@pytest.mark.parametrize("model_type", DENSE + ROUTED)
+def test_a_much_used_model_gets_every_fusion(model_type):
+    result = coverage.walk(model_type)
+    assert result.fused == result.has >= {"loss", "norm", "qkv", "rope"}
+
+
+def test_the_table_in_the_docs_is_current():
+    page = (ROOT / "docs/models.md").read_text()
+    if f"transformers {transformers.__version__} " not in page:
+        pytest.skip("the table is for another release of transformers")
+    assert coverage.table() in page
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("model_type", DENSE + ROUTED)
+def test_bf16(model_type):
+    """A token's experts can change with a rounding, so each router is made to choose them all."""
+    every_expert = {"num_experts_per_tok": 4} if model_type in ROUTED else {}
+    model = build(model_type, **every_expert).to("cuda", torch.bfloat16).eval()
+    model.config._experts_implementation = "eager"  # which takes float64 too
+    batches = [batch_for(model_type, "cuda") for _ in range(draws_for(2))]
+    assert_alike(lambda m: train_steps(m, batches), model, patched(model))
