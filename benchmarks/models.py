@@ -31,7 +31,11 @@ DECODERS = {  # the family, the usual batch, and _SIZES
     "qwen2.5-0.5b": ("qwen2", 4, (151936, 896, 4864, 24, 14, 2)),
     "llama-3.2-3b": ("llama", 4, (128256, 3072, 8192, 28, 24, 8)),
 }
-DINOV2 = "dinov2-giant"
+DINOV2, GEMMA3 = "dinov2-giant", "gemma-3-4b"
+_GEMMA3_TEXT = (262208, 2560, 10240, 34, 8, 4)
+_GEMMA3_VISION = {"hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16}
+_GEMMA3_VISION |= {"num_hidden_layers": 27, "image_size": 896, "patch_size": 14}
+BATCHES = {DINOV2: 32, GEMMA3: 4} | {name: batch for name, (_, batch, _) in DECODERS.items()}
 PROMPT_TOKENS, NEW_TOKENS = 128, 32
 
 
@@ -40,10 +44,16 @@ def build(name: str, layers: int | None) -> Any:
         options: dict[str, Any] = {"hidden_size": 1536, "num_attention_heads": 24}
         family, auto = "dinov2", "AutoModel"
         options |= {"num_hidden_layers": 40, "use_swiglu_ffn": True}
+    elif name == GEMMA3:
+        family, auto = "gemma3", "AutoModelForImageTextToText"
+        text = dict(zip(_SIZES, _GEMMA3_TEXT, strict=True), head_dim=256, sliding_window=1024)
+        text["num_hidden_layers"] = layers or text["num_hidden_layers"]
+        options = {"text_config": text, "vision_config": _GEMMA3_VISION}
     else:
         (family, _, sizes), auto = DECODERS[name], "AutoModelForCausalLM"
         options = dict(zip(_SIZES, sizes, strict=True), tie_word_embeddings=True)
-    options["num_hidden_layers"] = layers or options["num_hidden_layers"]
+    if layers and name != GEMMA3:
+        options["num_hidden_layers"] = layers
     config = transformers.AutoConfig.for_model(family, **options)
     with torch.device(runner.DEVICE):
         return getattr(transformers, auto).from_config(config, dtype=torch.bfloat16)
@@ -83,6 +93,8 @@ def jobs(
     name: str, batch: int, length: int, args: argparse.Namespace, contender: str
 ) -> dict[str, Job]:
     model = build(name, args.layers)
+    if args.checkpointing:
+        model.gradient_checkpointing_enable()
     if args.rank:
         model = lora.with_adapters(model, args.rank, args.dropout)
     autocast = torch.autocast(runner.DEVICE, torch.bfloat16, enabled=bool(args.rank))
@@ -96,8 +108,11 @@ def jobs(
     if name == DINOV2:
         inputs = {"pixel_values": torch.randn(batch, 3, 224, 224).to(model.device, model.dtype)}
     else:
-        ids = torch.randint(model.config.vocab_size, (batch, length), device=model.device)
+        words = getattr(model.config, "boi_token_id", None) or model.config.vocab_size
+        ids = torch.randint(words, (batch, length), device=model.device)
         inputs = {"input_ids": ids, "labels": ids}
+    if name == GEMMA3:  # the batch is all text
+        inputs["token_type_ids"] = torch.zeros_like(ids)
 
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
@@ -117,6 +132,12 @@ def jobs(
         with context(), autocast:
             model.generate(prompt, max_new_tokens=NEW_TOKENS, eos_token_id=None, do_sample=False)
 
+    if contender.startswith("xops") and "both" in args.passes and "compile" not in contender:
+        model.train()
+        train()
+        fused = {entry.fusion.removeprefix("lora_") for entry in xops.report(model).fused}
+        assert fused >= ({"mlp"} if name == DINOV2 else {"mlp", "norm", "qkv", "rope", "loss"})
+
     def in_mode(training: bool, run: Callable[[], None]) -> Job:
         return lambda _: model.train(training) and run
 
@@ -126,10 +147,11 @@ def jobs(
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.models", description=__doc__)
     add = parser.add_argument
-    add("--model", nargs="+", choices=(*DECODERS, DINOV2))
+    add("--model", nargs="+", choices=BATCHES)
     add("--shape", type=runner.sizes, metavar="BATCH[xLENGTH]", help="default: 4 to 32, x2048")
     add("--layers", type=int, help="in place of the model's own number")
     add("--passes", nargs="+", choices=("both", "generate"), default=["both", "generate"])
+    add("--checkpointing", action="store_true", help="compute each layer again in the backward")
     lora.add_flags(parser, None)
     default = ("xops", "xops-recompute", "eager", "liger", "compile")
     args = runner.parse_arguments(parser, default, ["xops-compile"])
@@ -139,7 +161,7 @@ def main() -> None:
         parser.error("--rank is for the language models")
     workloads = []
     for name in args.model or (DECODERS if args.rank else (*DECODERS, DINOV2)):
-        sizes: list[int] = [*(args.shape or [32 if name == DINOV2 else DECODERS[name][1]]), 2048]
+        sizes: list[int] = [*(args.shape or [BATCHES[name]]), 2048]
         batch, length = sizes[:2]
         passes = tuple(step for step in args.passes if name != DINOV2 or step == "both")
         make = functools.partial(jobs, name, batch, length, args)
