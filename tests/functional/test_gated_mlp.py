@@ -98,6 +98,13 @@ def test_autocast(device, dtype, active, function):
     check_mlp(device, dtype, function, autocast=active, d=72, h=141)
 
 
+@pytest.mark.usefixtures("_gpu_tiers")
+def test_a_gradient_is_not_rounded_to_both_16_bit_types():
+    function = torch.autocast("cuda", torch.bfloat16)(xops.swiglu)
+    _, dx, dw1, *_ = step(function, mlp_inputs("cuda", torch.float16))
+    assert all((grad != grad.bfloat16().half()).any() for grad in (dx, dw1))
+
+
 def test_autocast_with_mixed_inputs(device):
     inputs = mlp_inputs(device, torch.float32) | {"x": tensor((72, 64), device)}
     assert_matches(xops.swiglu, eager_swiglu, inputs, autocast=torch.bfloat16)

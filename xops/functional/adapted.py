@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from xops._ops.activation import activate
 from xops._ops.adapters import MOST_IN_PROJECTION, NONE, Adapters, check
 from xops._ops.dropout import LEVELS
 from xops._ops.tensors import Maybe
@@ -123,7 +124,11 @@ def _mlp_by_parts(
 ) -> Any:
     streams = _streams()
     gate, *up = _project_in_fp32(x, layers[:-1], alone, seed, streams)
-    hidden = gated_mul(gate, up[0] if up else None, activation)
+    if alone:  # which rounds as PEFT does throughout
+        gate, other = (gate, up[0]) if up else gate.chunk(2, -1)
+        hidden = activate(gate, activation) * other
+    else:
+        hidden = gated_mul(gate, up[0] if up else None, activation)
     return _project_in_fp32(hidden, layers[-1:], alone, seed, streams)[0]
 
 

@@ -51,8 +51,8 @@ class _ReducedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Maybe, *rest: Any) -> Any:
         target, *settings = rest
-        wanted, in_float = gradient_bits((x, weight, bias), ctx.needs_input_grad)
         inputs = autocast_inputs((x, weight, bias))
+        wanted, in_float = gradient_bits((x, weight, bias), inputs, ctx.needs_input_grad)
         if wanted & WEIGHT and _postpones_weight_gradient(ctx, inputs[0], weight, in_float):
             wanted += WEIGHT_LATER - WEIGHT
         ctx.wanted, ctx.in_float = wanted, in_float
@@ -87,8 +87,8 @@ class _TokenLosses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Maybe, *rest: Any) -> Any:
         target, *settings = rest
-        bits = gradient_bits((x, weight, bias), ctx.needs_input_grad)
         inputs = autocast_inputs((x, weight, bias))
+        bits = gradient_bits((x, weight, bias), inputs, ctx.needs_input_grad)
         losses = ops.forward(*inputs, target, None, *settings, 0, 0, WORKSPACE_BYTES)[0]
         kept = weight if is_saved_elsewhere(weight, inputs[1]) else inputs[1]
         ctx.save_for_backward(inputs[0], kept, inputs[2], target)

@@ -68,7 +68,7 @@ def explain(x: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Explanation:
         return Explanation(tier.name, reason, x.dtype)
     (h, d), o = w1.shape, w3.shape[0]
     transposed = (w1.stride(1) != 1 and w2.stride(1) != 1, w3.stride(1) != 1)
-    in_float = [name for name, tensor in given.items() if tensor.dtype == torch.float32]
+    in_float = [name for name, tensor in given.items() if tensor.dtype != x.dtype]
     products = step_products(x.numel() // d, d, h, o, transposed, in_float)
     return Explanation(
         tier.name, reason, x.dtype, plan_launches(products, gpu.multi_processor_count)

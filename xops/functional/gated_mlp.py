@@ -54,8 +54,8 @@ class _GatedMLP(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
         *given, activation, recompute = args
-        wanted, in_float = gradient_bits(given, ctx.needs_input_grad)
         inputs = autocast_inputs(given)
+        wanted, in_float = gradient_bits(given, inputs, ctx.needs_input_grad)
         planes = _planes(wanted, recompute)
         results: list[Tensor] = ops.forward(*inputs, activation, planes, *adapters.NONE)
         ctx.save_for_backward(*_kept(ctx, wanted, recompute, results, given, inputs))
@@ -73,9 +73,10 @@ class _AdaptedMLP(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
         given, (activation, recompute, settings, seed, *factors) = args[:7], args[7:]
-        wanted, in_float = gradient_bits(given, ctx.needs_input_grad)
+        inputs = autocast_inputs(given)
+        wanted, in_float = gradient_bits(given, inputs, ctx.needs_input_grad)
         wanted |= factor_bits(ctx.needs_input_grad[11:])
-        needs, inputs = adapters.needs(wanted, settings), autocast_inputs(given)
+        needs = adapters.needs(wanted, settings)
         dense, planes = quantized.dense(inputs, inputs[0].dtype), _planes(needs, recompute)
         results: list[Tensor] = ops.forward(*dense, activation, planes, settings, seed, factors)
         kept = _kept(ctx, needs, recompute, results, given, inputs)

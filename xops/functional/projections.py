@@ -23,9 +23,9 @@ class _Projections(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
         inputs, (ctx.wide, ctx.settings, seed, *factors) = args[:7], args[7:]
-        wanted, ctx.in_float = gradient_bits(inputs, ctx.needs_input_grad)
+        x, *weights, b1, b2, b3 = casts = autocast_inputs(inputs)
+        wanted, ctx.in_float = gradient_bits(inputs, casts, ctx.needs_input_grad)
         ctx.wanted = wanted | factor_bits(ctx.needs_input_grad[10:])
-        x, *weights, b1, b2, b3 = autocast_inputs(inputs)
         weights = _given(weights)
         dense = quantized.dense(weights, x.dtype)
         results = ops.forward(x, dense, b1, b2, b3, ctx.settings, seed, factors)
