@@ -1,16 +1,17 @@
 """Draws a call of any public function, and judges it by the accuracy rule."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import os
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
 import xops
@@ -46,7 +47,7 @@ KINDS = (*PRODUCTS, "mul", "norm", "rope")
 ELEMENTS = {"cuda": 24_000_000, "cpu": 200_000}
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Case:
     seed: int
     label: str
@@ -58,6 +59,7 @@ class Case:
     tier: str
     pools_scratch: bool  # without the pool, each small allocation has guard bands of its own
     workspace: int
+    is_order_alone: bool  # fp32 products without dropout, whose errors come from the order of sums
 
 
 def _fit(draws, t, widths, elements):
@@ -173,6 +175,7 @@ def draw_case(seed, device):
         tier=tier,
         pools_scratch=draw.random() < 0.5,
         workspace=draw.choice((1 << 30, max(1 << 16, t * (d + h)))),
+        is_order_alone=kind in PRODUCTS and not in_16_bits and not (kind == "lora" and dropouts[0]),
     )
 
 
@@ -196,10 +199,27 @@ def _miss(case):
     return None
 
 
+def _on_the_cpu(eager):
+    def run(*inputs):
+        results = eager(*(value if value is None else value.cpu() for value in inputs))
+        return tree_map(lambda result: result.to(inputs[0].device), results)
+
+    return run
+
+
 def judge(case):
-    """Why the case fails, or None. A second run tells a wrong result from one that varies."""
+    """Why the case fails, or None. Every run has the same inputs and upstream gradients.
+
+    A second run tells a wrong result from one that varies. In fp32, eager's error depends on the
+    order in which its library happens to sum, so there eager on the CPU may set the bound too.
+    """
     first = _miss(case)
     if first is None:
         return None
-    again = "the same" if _miss(case) == first else "something else, so the result varies"
+    is_repeated = _miss(case) == first
+    on_the_cpu = dataclasses.replace(case, eager=_on_the_cpu(case.eager))
+    if is_repeated and case.is_order_alone and _miss(on_the_cpu) is None:
+        print(f"only eager on the CPU allows {case.label}: {first}", flush=True)
+        return None
+    again = "the same" if is_repeated else "something else, so the result varies"
     return f"{case.label}: {first} A second run on these inputs gave {again}."

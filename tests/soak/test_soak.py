@@ -45,7 +45,9 @@ def test_one_noisy_draw_fails_its_case(wanted):
 
 def test_a_second_run_has_the_same_inputs():
     case = case_of("mlp")
-    assert judge(with_noise(case, calls=[0, case.draws])).endswith("gave the same.")
+    assert judge(with_noise(case, calls=range(0, 9 * case.draws, case.draws))).endswith(
+        "gave the same."
+    )
 
 
 @pytest.mark.slow
