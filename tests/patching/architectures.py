@@ -29,7 +29,8 @@ _SIZES = {
     "encoder_layers decoder_attention_heads encoder_attention_heads",
     2: "num_experts_per_tok moe_topk moe_k moe_top_k top_k_experts depth o_groups eos_token_id",
     IMAGE_TOKEN: "image_token_id image_token_index",
-    1: "decoder_start_token_id n_group topk_group n_groups mamba_n_groups first_k_dense_replace bos_token_id",
+    1: "decoder_start_token_id n_group topk_group n_groups mamba_n_groups "
+    "first_k_dense_replace bos_token_id",
     0: "pad_token_id num_kv_shared_layers num_nextn_predict_layers",
 }
 SIZES = {name: value for value, names in _SIZES.items() for name in names.split()}

@@ -280,6 +280,7 @@ def test_each_replay_of_a_cuda_graph_has_its_own(trains):
             outputs.loss.backward()
         return outputs
 
+    torch.cuda.synchronize()
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         step(static)
     torch.cuda.synchronize()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn import Linear, Parameter
+from torch.nn import Linear, Module, Parameter
 from torch.nn.modules.module import (
     _global_backward_hooks,
     _global_backward_pre_hooks,
@@ -70,7 +70,7 @@ def call_obstacle(module: nn.Module) -> str | None:
     """What calling the module does beside its class's forward, for an input on its device."""
     if "forward" in module.__dict__ and not _only_moves_inputs(module):
         return "has a forward of its own"
-    if type(module).__call__ is not nn.Module.__call__:
+    if type(module).__call__ is not Module.__call__:
         return "has a __call__ of its own"
     return "has hooks" if has_hooks(module) else None
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import Dropout, Identity
 
 from xops._ops.adapters import MOST_IN_PROJECTION
 from xops.functional.adapted import Layer, LoRA
@@ -101,13 +102,15 @@ def read_group(module: Module, names: Sequence[str], with_adapters: bool) -> Gro
         if isinstance(adapters, str):
             return f"{name} {adapters}"
         quantized = type(base) is not nn.Linear and recognise(type(base).forward) == _4BIT
-        if reason := _quantized_obstacle(base) if quantized else linear_obstacle(base):
-            return f"{name} {reason}" if base is child else f"{name}.base_layer {reason}"
-        weight = parameter(base, "weight")
+        if not (parameters := bare_parameters(base)):
+            if reason := _quantized_obstacle(base) if quantized else linear_obstacle(base):
+                return f"{name} {reason}" if base is child else f"{name}.base_layer {reason}"
+            parameters = parameter(base, "weight"), parameter(base, "bias")
+        weight, bias = parameters
         for adapter in adapters:
             if adapter.a.dtype is torch.float64 is not weight.dtype:
                 return f"{name} has adapters in float64"
-        layers.append(Layer(weight, parameter(base, "bias"), adapters))
+        layers.append(Layer(weight, bias, adapters))
         kinds.append((quantized, base.compute_dtype if quantized else None, weight.device))
         plain = plain and not (quantized or adapters)
     if kinds.count(kinds[0]) < len(kinds):
@@ -120,40 +123,41 @@ def _active_adapters(layer: Module) -> list[LoRA] | str:
         return reason
     if layer.merged:
         return "is about to unmerge its adapters" if layer.disable_adapters else []
-    parts, adapters = layer._modules, []
+    state, adapters = layer.__dict__, []
+    parts = state["_modules"]
     for name in () if layer.disable_adapters else layer.active_adapters:
-        if (a := parts["lora_A"]._modules.get(name)) is None:
+        if (a := parts["lora_A"].__dict__["_modules"].get(name)) is None:
             continue
-        if name in layer.lora_variant:
+        if name in state["lora_variant"]:
             return f"has the variant {type(layer.lora_variant[name]).__name__}"
-        b, dropout = parts["lora_B"]._modules[name], parts["lora_dropout"]._modules[name]
-        first, second = bare_parameters(a), bare_parameters(b)
-        if first and second and first[1] is None and second[1] is None:
-            reason, factors = _dropout_obstacle(dropout), (first[0], second[0])
-        elif not (
-            reason := _factor_obstacle(a) or _factor_obstacle(b) or _dropout_obstacle(dropout)
-        ):
-            factors = parameter(a, "weight"), parameter(b, "weight")
-        if reason:
-            return f"has an adapter with a part that {reason}"
-        if isinstance(layer.scaling[name], Tensor):
+        first, second = _factor(a), _factor(parts["lora_B"].__dict__["_modules"][name])
+        probability = _probability(parts["lora_dropout"].__dict__["_modules"][name])
+        for part in (first, second, probability):
+            if type(part) is str:
+                return f"has an adapter with a part that {part}"
+        scale = state["scaling"][name]
+        if type(scale) is not float and isinstance(scale, Tensor):
             return "has an adapter whose scale is a tensor, as for a hot swap"
-        probability = dropout.p if dropout.training and type(dropout) is nn.Dropout else 0.0
-        adapters.append(LoRA(*factors, layer.scaling[name], probability))
+        adapters.append(LoRA(first, second, scale, probability))
     if len(adapters) > MOST_IN_PROJECTION:
         return f"has more than {MOST_IN_PROJECTION} active adapters"
     return adapters
 
 
-def _factor_obstacle(layer: Module) -> str | None:
-    return linear_obstacle(layer) or (None if parameter(layer, "bias") is None else "has a bias")
+def _factor(layer: Module) -> Any:
+    """Its weight, or an obstacle."""
+    if (bare := bare_parameters(layer)) and bare[1] is None:
+        return bare[0]
+    return linear_obstacle(layer) or (layer.weight if layer.bias is None else "has a bias")
 
 
-def _dropout_obstacle(layer: Module) -> str | None:
-    known = type(layer) is nn.Identity or (type(layer) is nn.Dropout and not layer.inplace)
-    if not known:
+def _probability(layer: Module) -> Any:
+    """That of a dropout in this call, or an obstacle."""
+    is_idle = type(layer) is Identity
+    if not is_idle and (type(layer) is not Dropout or layer.inplace):
         return f"is a {type(layer).__name__}"
-    return call_obstacle(layer) or replacement_obstacle(layer)
+    obstacle = call_obstacle(layer) or replacement_obstacle(layer)
+    return obstacle or (0.0 if is_idle or not layer.training else layer.p)
 
 
 def _quantized_obstacle(layer: Module) -> str | None:
