@@ -92,6 +92,15 @@ def test_torch_func(device, call):
     torch.testing.assert_close(transforms(function), transforms(eager), rtol=1e-4, atol=1e-4)
 
 
+def test_a_tensor_that_has_outlived_a_transform(device, call):
+    function, _, make = call
+    inputs, escaped = make(device, torch.bfloat16, t=5), []
+    first, *rest = inputs.values()
+    torch.func.grad(lambda value: escaped.append(value) or value.sum())(first)
+    actual = step(lambda *_: function(escaped[0], *rest), inputs)
+    assert_same_bits(actual, step(function, inputs))
+
+
 @pytest.mark.no_kernel
 def test_forward_mode(device, call):
     function, eager, make = call

@@ -13,9 +13,9 @@ from xops._ops import cross_entropy as ops
 from xops._ops.cross_entropy import NONE, REDUCTIONS, WEIGHT, WEIGHT_LATER, X
 from xops._ops.errors import check_numbers
 from xops._ops.scale import scale, scale_in_place
-from xops._ops.tensors import Maybe, as_matrix, token_count, wide_dtype
+from xops._ops.tensors import Maybe, as_matrix, token_count
 from xops.functional.autocast import autocast_inputs, cast_all, is_saved_elsewhere
-from xops.functional.entry import differentiable, refuse_double_backward
+from xops.functional.entry import applying, differentiable, refuse_double_backward
 from xops.functional.saving import claim_saved, gradient_bits, owns_saved, spread
 
 # For a chunk of tokens. The parts of a split product come on top, and keep the whole below 1 GiB.
@@ -35,7 +35,7 @@ def _postpones_weight_gradient(ctx: Any, x: Tensor, weight: Tensor, in_float: in
         return False  # the op says what is wrong
     element_bytes = ops.gradient_dtype(x, in_float & WEIGHT).itemsize
     # Eager saves a log-probability for each token, where the gradient has a row of the weight.
-    if (token_count(x) * wide_dtype(x).itemsize < x.shape[-1] * element_bytes) is not True:
+    if (token_count(x) * max(4, x.itemsize) < x.shape[-1] * element_bytes) is not True:
         return False
     if not owns_saved(x) or weight.numel() * element_bytes > SMALL_GRADIENT_BYTES:
         return True
@@ -103,12 +103,15 @@ class _TokenLosses(torch.autograd.Function):
         return spread(grads, ctx.needs_input_grad)
 
 
+_token_losses, _reduced_loss = applying(_TokenLosses), applying(_ReducedLoss)
+
+
 def _training(
     x: Tensor, weight: Tensor, bias: Maybe, target: Tensor, ignore_index: int, reduction: int,
     *rest: Any,
 ) -> Any:  # fmt: skip
-    function: Any = _TokenLosses if reduction == NONE else _ReducedLoss
-    return function.apply(x, weight, bias, target, ignore_index, reduction, *rest)
+    apply = _token_losses if reduction == NONE else _reduced_loss
+    return apply(x, weight, bias, target, ignore_index, reduction, *rest)
 
 
 def _inference(x: Tensor, weight: Tensor, bias: Maybe, target: Tensor, *settings: Any) -> Any:
@@ -169,10 +172,13 @@ def linear_cross_entropy(
     """
     if reduction not in REDUCTIONS:
         raise ValueError(f'reduction is {reduction!r}, expected "mean", "sum" or "none"')
-    numbers = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
-    check_numbers(
-        numbers | {"logit_scale": logit_scale, "softcap": 1 if softcap is None else softcap}
-    )
+    cap = 1.0 if softcap is None else softcap
+    if not (
+        type(label_smoothing) is type(logit_scale) is type(cap) is float
+        and type(ignore_index) is int
+    ):
+        numbers = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
+        check_numbers(numbers | {"logit_scale": logit_scale, "softcap": cap})
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing is {label_smoothing}, expected 0 to 1")
     if softcap is not None and not 0 < softcap < math.inf:

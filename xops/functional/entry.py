@@ -5,10 +5,22 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from xops._ops.compile_cache import tag_compiled_graphs
 from xops._ops.library import LIBRARY
 from xops._ops.recorded import Kernel, is_transformed
+
+
+def applying(function: type[torch.autograd.Function]) -> Kernel:
+    """`function.apply` outside torch.func, without the microseconds of its wrapper in Python."""
+    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    unwrap = torch._C._functorch.unwrap_if_dead  # for a tensor that has outlived a transform
+
+    def run(*args: Any) -> Any:
+        return apply(*[unwrap(arg) if type(arg) is Tensor else arg for arg in args])
+
+    return run
 
 
 def differentiable(

@@ -14,7 +14,7 @@ from xops._ops.gated_mlp import B3, BELOW_HIDDEN, W1, W2, W3, X
 from xops._ops.tensors import Maybe
 from xops.functional import distributed, quantized
 from xops.functional.autocast import autocast_inputs, cast_all, is_saved_elsewhere
-from xops.functional.entry import differentiable, refuse_double_backward
+from xops.functional.entry import applying, differentiable, refuse_double_backward
 from xops.functional.saving import claim_saved, factor_bits, gradient_bits, owns_saved, spread
 
 
@@ -111,13 +111,13 @@ _ARGUMENTS = (
 )
 gated_mlp = differentiable(
     f"gated_mlp({_ARGUMENTS}) -> Tensor",
-    training=_GatedMLP.apply,
+    training=applying(_GatedMLP),
     inference=_inference,
     plain=_plain,
 )
 adapted_mlp = differentiable(
     f"adapted_mlp({_ARGUMENTS}, {adapters.SCHEMA}) -> Tensor",
-    training=_AdaptedMLP.apply,
+    training=applying(_AdaptedMLP),
     inference=_inference,
     plain=_plain,
 )

@@ -8,7 +8,7 @@ from torch import Tensor
 from xops._ops import gated_mul as ops
 from xops._ops.activation import SILU, activate, gelu_activation
 from xops.functional.autocast import promote_under_autocast
-from xops.functional.entry import differentiable, refuse_double_backward
+from xops.functional.entry import applying, differentiable, refuse_double_backward
 
 
 class _GatedMul(torch.autograd.Function):
@@ -34,7 +34,7 @@ def _plain(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
 
 _fused = differentiable(
     "gated_mul(Tensor gate, Tensor? up, int activation) -> Tensor",
-    training=_GatedMul.apply,
+    training=applying(_GatedMul),
     inference=ops.forward,
     plain=_plain,
 )

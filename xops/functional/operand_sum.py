@@ -7,7 +7,7 @@ from torch import Tensor
 
 from xops._ops import operand_sum as ops
 from xops.functional.autocast import autocast_inputs, cast_all, is_saved_elsewhere
-from xops.functional.entry import differentiable, refuse_double_backward
+from xops.functional.entry import applying, differentiable, refuse_double_backward
 
 
 class _OperandSum(torch.autograd.Function):
@@ -33,7 +33,7 @@ class _OperandSum(torch.autograd.Function):
 
 _operand_sum = differentiable(
     "gemm_fused_operand_sum(Tensor a, Tensor b) -> (Tensor, Tensor)",
-    training=_OperandSum.apply,
+    training=applying(_OperandSum),
     inference=lambda a, b: tuple(ops.forward(*autocast_inputs((a, b)))),
     plain=lambda a, b: tuple(ops.plain(a, b)),
 )

@@ -11,7 +11,7 @@ from xops._ops.cast import cast
 from xops._ops.tensors import Maybe
 from xops.functional import quantized
 from xops.functional.autocast import autocast_inputs, cast_all, is_saved_elsewhere
-from xops.functional.entry import differentiable, refuse_double_backward
+from xops.functional.entry import applying, differentiable, refuse_double_backward
 from xops.functional.saving import factor_bits, gradient_bits, spread
 
 
@@ -70,7 +70,7 @@ def _plain(x: Tensor, *args: Any) -> list[Tensor]:
 projections = differentiable(
     "projections(Tensor x, Tensor w1, Tensor? w2, Tensor? w3, Tensor? b1, Tensor? b2, Tensor? b3, "
     f"bool wide, {adapters.SCHEMA}) -> Tensor[]",
-    training=_Projections.apply,
+    training=applying(_Projections),
     inference=_inference,
     plain=_plain,
 )

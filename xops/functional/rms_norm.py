@@ -10,7 +10,7 @@ from xops._ops.errors import check_numbers
 from xops._ops.tensors import Maybe
 from xops.functional import distributed
 from xops.functional.autocast import promote_under_autocast
-from xops.functional.entry import differentiable, is_recorded, refuse_double_backward
+from xops.functional.entry import applying, differentiable, is_recorded, refuse_double_backward
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -46,9 +46,10 @@ class _ForkedRMSNorm(_RMSNorm):
         return *_RMSNorm.forward(ctx, x, *args), x
 
 
+_forked = applying(_ForkedRMSNorm)
 _rms_norm = differentiable(
     "rms_norm(Tensor x, Tensor? weight, Tensor? residual, float eps, float offset) -> Tensor[]",
-    training=_RMSNorm.apply,
+    training=applying(_RMSNorm),
     inference=ops.forward,
     plain=ops.plain,
 )
@@ -88,6 +89,5 @@ def rms_norm(
 def forked_rms_norm(x: Tensor, weight: Maybe, eps: float, offset: float) -> Any:
     """The norm, and x for the residual stream, whose gradient then joins dx within the kernel."""
     if type(eps) is float and is_recorded(x) and not distributed.is_distributed(x, weight):
-        apply: Any = _ForkedRMSNorm.apply
-        return apply(x, weight, None, eps, offset)
+        return _forked(x, weight, None, eps, offset)
     return rms_norm(x, weight, eps, offset=offset), x

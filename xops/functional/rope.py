@@ -7,7 +7,12 @@ from torch import Tensor
 
 from xops._ops import rope as ops
 from xops._ops.tensors import Maybe, widen
-from xops.functional.entry import differentiable, is_differentiated, refuse_double_backward
+from xops.functional.entry import (
+    applying,
+    differentiable,
+    is_differentiated,
+    refuse_double_backward,
+)
 
 
 class _Rope(torch.autograd.Function):
@@ -44,7 +49,7 @@ class _Rope(torch.autograd.Function):
 
 _rope = differentiable(
     "rope(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved) -> Tensor[]",
-    training=_Rope.apply,
+    training=applying(_Rope),
     inference=lambda *args: ops.forward(*args, False),
     plain=lambda q, k, *rest: [ops.rotate(q, *rest), ops.rotate(k, *rest)],
 )

@@ -1,13 +1,13 @@
 """How logits follow from their source, and the operations that can be noted without computing."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from xops.functional.autocast import autocast_dtype
 from xops.patching.logits.source import Source
 
 Operation = Callable[[Tensor], Tensor]
@@ -21,7 +21,14 @@ _SOFTMAXES = {"softmax", "log_softmax"}
 NONLINEAR = {"tanh", *_SOFTMAXES}
 
 
-def autocasting(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
+def active_autocast(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+def autocasting(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
+    """Autocast to this dtype, or none. Entering it takes time, so only if that is a change."""
+    if active_autocast(device) is dtype:
+        return nullcontext()
     return torch.autocast(device.type, dtype, enabled=dtype is not None)
 
 
@@ -109,7 +116,7 @@ def _mapped(recipe: Recipe, name: str, operation: Operation, args: Any) -> Recip
 def noted(recipe: Recipe, func: Any, args: Any, kwargs: Any) -> tuple[Recipe, Operation] | None:
     """The recipe of `func(logits, *args, **kwargs)` and that operation, if it can stay lazy."""
     name, device = func.__name__, recipe.device
-    active = autocast_dtype(torch.empty(0, device=device))
+    active = active_autocast(device)
     if name in _SOFTMAXES:
         if not dim_is_last(args[0] if args else kwargs.get("dim"), recipe.layout):
             return None
