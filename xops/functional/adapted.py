@@ -41,19 +41,26 @@ def draw_seed(device: torch.device) -> Tensor:
 
 
 def _seed(x: Tensor, layers: Sequence[Layer]) -> Maybe:
-    drops = any([adapter.dropout for layer in layers for adapter in layer.adapters])  # noqa: C419
-    return draw_seed(x.device) if drops else None
+    for layer in layers:
+        for adapter in layer.adapters:
+            if adapter.dropout:
+                return draw_seed(x.device)
+    return None
 
 
 def _encode(layers: Sequence[Layer], seed: Maybe, streams: Iterator[int]) -> tuple[Any, ...]:
     """The adapters as the ops take them."""
     settings: list[float] = []
+    factors: list[Tensor] = []
     for projection, layer in enumerate(layers):
-        for _, _, scale, dropout in layer.adapters:
-            threshold = min(round(dropout * LEVELS), LEVELS - 1)
-            gain = scale / (1 - dropout) if dropout < 1 else 0.0
-            settings += projection, next(streams), threshold, gain
-    return settings, seed, _factors(layers)
+        for a, b, scale, dropout in layer.adapters:
+            threshold = 0
+            if dropout:
+                threshold = min(round(dropout * LEVELS), LEVELS - 1)
+                scale = scale / (1 - dropout) if dropout < 1 else 0.0
+            settings += projection, next(streams), threshold, scale
+            factors += a, b
+    return settings, seed, factors
 
 
 def _factors(layers: Sequence[Layer]) -> list[Tensor]:

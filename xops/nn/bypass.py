@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn import Linear, Module, Parameter
+from torch.nn import Dropout, Identity, Linear, Module, Parameter
 from torch.nn.modules.module import (
     _global_backward_hooks,
     _global_backward_pre_hooks,
@@ -40,18 +40,40 @@ def loss_obstacle() -> str | None:
     return None if F.linear is _USUAL_LINEAR and F.cross_entropy is _CROSS_ENTROPY else _REPLACED
 
 
-def has_hooks(module: nn.Module) -> bool:
-    state = module.__dict__  # which is several times quicker to read than a module's attributes
+def _has_global_hooks() -> bool:
     return bool(
-        state["_forward_hooks"]
-        or state["_forward_pre_hooks"]
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-        or _global_forward_hooks
+        _global_forward_hooks
         or _global_forward_pre_hooks
         or _global_backward_hooks
         or _global_backward_pre_hooks
     )
+
+
+def _has_own_hooks(state: dict[str, Any]) -> Any:
+    """Takes a module's `__dict__`, which is several times quicker to read than its attributes."""
+    return (
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+    )
+
+
+def pytorch_is_usual() -> bool:
+    """Whether nobody has changed what all linear layers or all dropouts do."""
+    return (
+        Linear.forward is _LINEAR
+        and F.linear is _USUAL_LINEAR
+        and Identity.forward is _IDENTITY
+        and Dropout.forward is _DROPOUT
+        and F.dropout is _USUAL_DROPOUT
+        and not _has_global_hooks()
+    )
+
+
+def is_bare(state: dict[str, Any]) -> bool:
+    """Whether the module with this `__dict__` has neither hooks nor a forward of its own."""
+    return not ("forward" in state or _has_own_hooks(state))
 
 
 def _only_moves_inputs(module: Any) -> bool:
@@ -72,7 +94,7 @@ def call_obstacle(module: nn.Module) -> str | None:
         return "has a forward of its own"
     if type(module).__call__ is not Module.__call__:
         return "has a __call__ of its own"
-    return "has hooks" if has_hooks(module) else None
+    return "has hooks" if _has_own_hooks(module.__dict__) or _has_global_hooks() else None
 
 
 def replacement_obstacle(layer: nn.Module) -> str | None:
@@ -99,20 +121,19 @@ def tensor_obstacle(weight: Tensor) -> str | None:
 
 
 def bare_parameters(layer: Any) -> tuple[Any, Any] | None:
-    """The weight and bias of an nn.Linear that nobody has touched, found quickly."""
-    if type(layer) is Linear and Linear.forward is _LINEAR and F.linear is _USUAL_LINEAR:
+    """The weight and bias of an untouched nn.Linear, found quickly, if `pytorch_is_usual()`."""
+    if type(layer) is Linear:
         state = layer.__dict__
         parameters = state["_parameters"]
-        weight = parameters.get("weight")
-        if type(weight) is Parameter and "bias" in parameters and "forward" not in state:
-            return None if has_hooks(layer) else (weight, parameters["bias"])
+        if "weight" in parameters and "bias" in parameters and "forward" not in state:
+            weight = parameters["weight"]
+            if type(weight) is Parameter and not _has_own_hooks(state):
+                return weight, parameters["bias"]
     return None
 
 
 def linear_obstacle(layer: nn.Module) -> str | None:
     """Why calling the layer is more than F.linear on ordinary tensors, if it is."""
-    if bare_parameters(layer):
-        return None
     if type(layer) is not Linear:
         return f"is a {type(layer).__module__}.{type(layer).__name__}"
     if Linear.forward is not _LINEAR or F.linear is not _USUAL_LINEAR:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import Dropout, Identity
+from torch.nn import Dropout, Identity, Linear
 
 from xops._ops.adapters import MOST_IN_PROJECTION
 from xops.functional.adapted import Layer, LoRA
@@ -14,8 +14,10 @@ from xops.functional.quantized import is_4bit
 from xops.nn.bypass import (
     bare_parameters,
     call_obstacle,
+    is_bare,
     linear_obstacle,
     parameter,
+    pytorch_is_usual,
     replacement_obstacle,
 )
 from xops.patching.fingerprint import recognise
@@ -77,9 +79,12 @@ def read_plain(module: Module, names: Sequence[str], x: Any) -> tuple[list[Any],
 
     It is the quick way to the most common answer of `read_group`.
     """
+    children = module.__dict__["_modules"]
+    if type(children.get(names[0])) is not Linear or not pytorch_is_usual():
+        return None
     if not isinstance(x, Tensor) or x.is_nested:
         return None
-    children, device, weights, biases = module.__dict__["_modules"], x.device, [], []
+    device, weights, biases = x.device, [], []
     for name in names:
         bare = bare_parameters(children.get(name))
         if bare is None or bare[0].device != device:
@@ -92,17 +97,21 @@ def read_plain(module: Module, names: Sequence[str], x: Any) -> tuple[list[Any],
 def read_group(module: Module, names: Sequence[str], with_adapters: bool) -> Group | str:
     """The children of these names, or why they have to be called."""
     layers, kinds, plain = [], [], True
+    children, is_usual = module.__dict__["_modules"], pytorch_is_usual()
     for name in names:
-        base = child = module._modules.get(name)
+        base = child = children.get(name)
         if child is None:
             return f"{name} is not a module"
         adapters: Sequence[LoRA] | str = ()
-        if type(child) is not nn.Linear and recognise(type(child).forward) in _LORA_LAYERS:
-            base, adapters = child._modules["base_layer"], _active_adapters(child)
+        if type(child) is not Linear and recognise(type(child).forward) in _LORA_LAYERS:
+            base, adapters = (
+                child.__dict__["_modules"]["base_layer"],
+                _active_adapters(child, is_usual),
+            )
         if isinstance(adapters, str):
             return f"{name} {adapters}"
-        quantized = type(base) is not nn.Linear and recognise(type(base).forward) == _4BIT
-        if not (parameters := bare_parameters(base)):
+        quantized = type(base) is not Linear and recognise(type(base).forward) == _4BIT
+        if not (parameters := bare_parameters(base) if is_usual else None):
             if reason := _quantized_obstacle(base) if quantized else linear_obstacle(base):
                 return f"{name} {reason}" if base is child else f"{name}.base_layer {reason}"
             parameters = parameter(base, "weight"), parameter(base, "bias")
@@ -118,20 +127,22 @@ def read_group(module: Module, names: Sequence[str], with_adapters: bool) -> Gro
     return Group(layers, plain, *kinds[0]) if plain or with_adapters else SWITCHED_OFF
 
 
-def _active_adapters(layer: Module) -> list[LoRA] | str:
-    if reason := call_obstacle(layer):
+def _active_adapters(layer: Module, is_usual: bool) -> list[LoRA] | str:
+    state, adapters = layer.__dict__, []
+    is_quick = is_usual and is_bare(state) and type(layer).__call__ is nn.Module.__call__
+    if not is_quick and (reason := call_obstacle(layer)):
         return reason
     if layer.merged:
         return "is about to unmerge its adapters" if layer.disable_adapters else []
-    state, adapters = layer.__dict__, []
     parts = state["_modules"]
     for name in () if layer.disable_adapters else layer.active_adapters:
         if (a := parts["lora_A"].__dict__["_modules"].get(name)) is None:
             continue
         if name in state["lora_variant"]:
             return f"has the variant {type(layer.lora_variant[name]).__name__}"
-        first, second = _factor(a), _factor(parts["lora_B"].__dict__["_modules"][name])
-        probability = _probability(parts["lora_dropout"].__dict__["_modules"][name])
+        first = _factor(a, is_usual)
+        second = _factor(parts["lora_B"].__dict__["_modules"][name], is_usual)
+        probability = _probability(parts["lora_dropout"].__dict__["_modules"][name], is_usual)
         for part in (first, second, probability):
             if type(part) is str:
                 return f"has an adapter with a part that {part}"
@@ -144,19 +155,20 @@ def _active_adapters(layer: Module) -> list[LoRA] | str:
     return adapters
 
 
-def _factor(layer: Module) -> Any:
+def _factor(layer: Module, is_usual: bool) -> Any:
     """Its weight, or an obstacle."""
-    if (bare := bare_parameters(layer)) and bare[1] is None:
+    if is_usual and (bare := bare_parameters(layer)) and bare[1] is None:
         return bare[0]
     return linear_obstacle(layer) or (layer.weight if layer.bias is None else "has a bias")
 
 
-def _probability(layer: Module) -> Any:
+def _probability(layer: Module, is_usual: bool) -> Any:
     """That of a dropout in this call, or an obstacle."""
     is_idle = type(layer) is Identity
     if not is_idle and (type(layer) is not Dropout or layer.inplace):
         return f"is a {type(layer).__name__}"
-    obstacle = call_obstacle(layer) or replacement_obstacle(layer)
+    is_quick = is_usual and is_bare(layer.__dict__)
+    obstacle = None if is_quick else call_obstacle(layer) or replacement_obstacle(layer)
     return obstacle or (0.0 if is_idle or not layer.training else layer.p)
 
 

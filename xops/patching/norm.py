@@ -112,7 +112,7 @@ class DecoderLayer(Fusion):
 
     def fork(self, layer: Module, name: str, x: Any) -> Any:
         """The norm, and x."""
-        norm = layer._modules.get(name)
+        norm = layer.__dict__["_modules"].get(name)
         call = _read_norm(norm, x, x.dtype) if norm is not None and isinstance(x, Tensor) else ""
         if isinstance(call, str):
             return getattr(layer, name)(x), x

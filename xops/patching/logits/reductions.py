@@ -1,6 +1,5 @@
 """What lazy logits answer without a matrix of all tokens and words."""
 
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -21,14 +20,11 @@ CHUNK_ELEMENTS = 1 << 26  # of the logits that a reduction holds at a time
 # Where each takes `dim`, after the logits.
 _REDUCTIONS = dict.fromkeys(("logsumexp", "argmax", "max", "amax", "sum", "mean", "gather"), 0)
 _REDUCTIONS |= {"topk": 1}
-_CROSS_ENTROPY = inspect.signature(torch.nn.functional.cross_entropy)
 
 
-def _cross_entropy(recipe: Recipe, args: Any, kwargs: Any) -> Tensor | None:
-    given = _CROSS_ENTROPY.bind(None, *args, **kwargs)
-    given.apply_defaults()
-    options, scale, cap = given.arguments, recipe.scale, recipe.cap
-    target = options["target"]
+def _cross_entropy(recipe: Recipe, target: Tensor, options: dict[str, Any]) -> Tensor | None:
+    """F.cross_entropy passes on all of its options by name."""
+    scale, cap = recipe.scale, recipe.cap
     if (
         scale is None
         or not (math.isfinite(scale) and (cap is None or 0 < cap < math.inf))
@@ -123,7 +119,7 @@ def reduced(recipe: Recipe, func: Any, args: Any, kwargs: Any) -> Any:
     if recipe.layout.numel() == 0:
         return None
     if func is F.cross_entropy and not loss_obstacle():
-        return _cross_entropy(recipe, args, kwargs)
+        return _cross_entropy(recipe, args[0], kwargs)
     if func.__name__ in _REDUCTIONS:
         return _over_the_vocabulary(recipe, func, args, kwargs)
     return None
