@@ -134,6 +134,17 @@ def test_what_needs_no_matrix_of_logits(device, model_dtype, term, monkeypatch):
     torch.testing.assert_close(value, expected, rtol=2 * torch.finfo(model_dtype).eps, atol=1e-5)
 
 
+def test_an_index_may_change_after_it_was_used(both):
+    inputs = batch()
+    for model in both:
+        index = torch.tensor([1, 3])
+        chosen = model(**inputs).logits[index]
+        if model is both[0]:  # eager would refuse the backward
+            index.zero_()
+        chosen.square().mean().backward()
+    assert_same(*map(gradients, both))
+
+
 def test_views_share_their_values_and_copies_do_not(both):
     def run(model):
         logits = model(**inputs).logits

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from xops.patching.logits.source import Source
 
@@ -122,10 +123,12 @@ def noted(recipe: Recipe, func: Any, args: Any, kwargs: Any) -> tuple[Recipe, Op
             return None
         args, kwargs = args[1:], {key: kwargs[key] for key in kwargs if key != "dim"}
         args = (-1, *args)
-    elif name in _CASTS | _RESHAPES:  # which need only another tensor's metadata
-        args = [torch.empty(a.shape, device="meta") if name == "view_as" else a for a in args]
-        if name != "view_as" and any(isinstance(value, Tensor) for value in args):
-            args = [a.new_empty(0) if isinstance(a, Tensor) else a for a in args]
+    elif name == "__getitem__":  # whose caller may change the index afterwards
+        args = tree_map_only(Tensor, Tensor.clone, args)
+    elif name == "view_as":
+        args = [torch.empty(other.shape, device="meta") for other in args]
+    elif name in _CASTS:  # which need only another tensor's dtype and device
+        args = tree_map_only(Tensor, lambda other: other.new_empty(0), args)
 
     def operation(logits: Tensor) -> Any:
         with autocasting(device, active):
