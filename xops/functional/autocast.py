@@ -28,6 +28,11 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     return None
 
 
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product would take x now."""
+    return (x.dtype != torch.float64 and autocast_dtype(x)) or x.dtype
+
+
 def autocast_inputs(inputs: Sequence[Any]) -> Sequence[Any]:
     """The inputs as autocast would hand them to a matrix product."""
     dtype = autocast_dtype(inputs[0])

@@ -18,6 +18,7 @@ from xops.patching.fusion import (
     Module,
     constant_when_compiled,
     find_by_rewriting,
+    installed,
 )
 from xops.patching.layers import is_linear
 from xops.patching.logits.lazy import lazy_linear
@@ -100,7 +101,7 @@ class Head(Fusion):
         if isinstance(form, str):
             return {"loss": form}
         name = head_name(module)
-        if name is None or isinstance(vars(module._modules[name]).get("_xops_fusion"), Head):
+        if name is None or isinstance(installed(module._modules[name]), Head):
             return {}
         if not form[1][1]:
             return {"loss": f"does not call {name} with one tensor"}

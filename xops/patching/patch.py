@@ -67,11 +67,12 @@ def _choose(module: Module, config: PatchConfig, patch_id: str) -> Fusion | None
             return fusion
     if linears > 1:
         fusion = Attention(config, patch_id)
-        if isinstance(form := fusion.form(module, forward), str):
-            return fusion if _is_named(module, "Attention$") else None
-        if form[1].rotations or any(len(group) > 2 for group in form[1].inputs):
+        form = fusion.form(module, forward)
+        is_attention = not isinstance(form, str) and (
+            form[1].rotations or any(len(group) > 2 for group in form[1].inputs)
+        )
+        if is_attention or _is_named(module, "Attention$"):
             return fusion
-        return fusion if _is_named(module, "Attention$") else None
     return None
 
 

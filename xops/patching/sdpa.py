@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from xops._ops.recorded import is_transformed
-from xops.functional.autocast import autocast_dtype
+from xops.functional.autocast import product_dtype
 from xops.patching.fusion import find_by_rewriting
 from xops.patching.reading.rewriting import Body
 
@@ -25,7 +25,7 @@ def _always_group(body: Body) -> None:
 
 def _kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, heads: int) -> int:
     """The one that PyTorch would choose if k and v had this many heads."""
-    dtype = (q.dtype != torch.float64 and autocast_dtype(q)) or q.dtype
+    dtype = product_dtype(q)
 
     def like(x: Tensor, count: int) -> Tensor:
         shape = len(x), count, *x.shape[2:]

@@ -55,7 +55,7 @@ class Project(torch.autograd.Function):
         recipe, needs = _take_recipe(ctx), ctx.needs_input_grad
         if recipe is not None:
             # An optimizer's step comes next, and by now most callers have dropped the logits.
-            alive = [tensor for ref in recipe.source.tensors if (tensor := ref()) is not None]
+            alive = recipe.source.living_tensors()
             if any(tensor.is_pending() for tensor in alive):
                 recipe.source.keep_if_trained(may_wait=False)
         if grad is None:
@@ -100,7 +100,7 @@ class Reduce(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         operation, recipe = ctx.operation, _require(_take_recipe(ctx))
-        alive = [tensor for ref in recipe.source.tensors if (tensor := ref()) is not None]
+        alive = recipe.source.living_tensors()
         with torch._C.DisableTorchFunctionSubclass():
             is_watched = recipe.source.is_watched or any(tensor.retains_grad for tensor in alive)
         if ctx.needs_input_grad[0] and not is_watched:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from xops._ops.errors import FLOAT_TYPES
-from xops.functional.autocast import autocast_dtype
+from xops.functional.autocast import autocast_dtype, product_dtype
 from xops.nn.bypass import tensor_obstacle
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16}
@@ -59,10 +59,6 @@ def linear_call_obstacle(x: Tensor, weight: Tensor, bias: Tensor | None = None) 
     return "has a projection with unusual arguments"
 
 
-def product_dtype(x: Tensor) -> torch.dtype:
-    return (x.dtype != torch.float64 and autocast_dtype(x)) or x.dtype
-
-
 def is_capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
@@ -105,6 +101,9 @@ class Source:
         self.tensors: list[weakref.ref[Any]] = []  # the lazy ones
         self._checksums = [_checksums(tensor) for tensor in (hidden, *parameters)]
         self._copy: _Copy | None = None
+
+    def living_tensors(self) -> list[Any]:
+        return [tensor for reference in self.tensors if (tensor := reference()) is not None]
 
     def keep(self) -> None:
         """Copies the parameters, before something changes or frees them."""

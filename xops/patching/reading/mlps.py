@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from xops._ops.activation import GELU, GELU_TANH, SILU, activate
+from xops._ops.errors import FLOAT_TYPES
 from xops.patching.layers import is_linear
-from xops.patching.reading.probes import FLOAT_TYPES, Experiment, Probe, Unsupported, agree
+from xops.patching.reading.probes import Experiment, Probe, Unsupported, agree
 from xops.patching.reading.sandbox import Finding, Findings, Sandbox
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xops.patching.reading.probes import FLOAT_TYPES, Experiment, Probe, Unsupported, agree
+from xops._ops.errors import FLOAT_TYPES
+from xops.patching.reading.probes import Experiment, Probe, Unsupported, agree
 from xops.patching.reading.sandbox import Finding, Findings, Sandbox
 
 DtypePair = tuple[torch.dtype, torch.dtype]  # of x and of the weight, or of x twice

@@ -23,7 +23,6 @@ _MOVES = {
     *("contiguous", "clone", "view_as_complex", "view_as_real"),
 }
 OPERATIONS = _AUTOCAST_WIDENS | _ARITHMETIC | _ACTIVATIONS | _MOVES
-FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class Unsupported(Exception):
