@@ -162,6 +162,7 @@ REPLACED = [
     "apply_rotary_pos_emb",
     "rotate_half",
     "torch.nn.Linear.forward",
+    "torch.nn.Linear.__call__",
     "torch.nn.functional.linear",
     "torch.nn.functional.silu",
     "torch.nn.functional.cross_entropy",

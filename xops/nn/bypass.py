@@ -67,6 +67,7 @@ def pytorch_is_usual() -> bool:
         and Identity.forward is _IDENTITY
         and Dropout.forward is _DROPOUT
         and F.dropout is _USUAL_DROPOUT
+        and Linear.__call__ is Identity.__call__ is Dropout.__call__ is Module.__call__
         and not _has_global_hooks()
     )
 
