@@ -38,6 +38,15 @@ def needs(wanted: int, settings: Sequence[float]) -> int:
     return bits
 
 
+def only_projection(
+    projection: int, settings: Sequence[float], seed: Maybe, factors: Sequence[Tensor]
+) -> tuple[list[float], Maybe, list[Tensor]]:
+    """That projection's adapters, for an op in which it is the first."""
+    indices = [i for i, own in enumerate(settings[::4]) if own == projection]
+    own_settings = [number for i in indices for number in (0, *settings[4 * i + 1 : 4 * i + 4])]
+    return own_settings, seed, [factor for i in indices for factor in factors[2 * i : 2 * i + 2]]
+
+
 class _Adapter(NamedTuple):
     a: Tensor
     b: Tensor
@@ -76,15 +85,20 @@ class Adapters:
         dtype = torch.promote_types(x.dtype, adapter.a.dtype)
         return F.linear(self._drop(adapter, x).to(dtype), adapter.a.to(dtype))
 
+    def reduce(self, projection: int, x: Tensor) -> None:
+        """Computes the projection's part of u."""
+        self.reduced |= {adapter.first: self._reduce(adapter, x) for adapter in self.of(projection)}
+
     def add(self, projection: int, x: Tensor, y: Tensor) -> Tensor:
         """The projection's result y with its adapters' products."""
+        self.reduce(projection, x)
         for adapter in self.of(projection):
-            u = self.reduced[adapter.first] = self._reduce(adapter, x)
+            u = self.reduced[adapter.first]
             y = (y + F.linear(u, adapter.b.to(u.dtype)) * adapter.scale).to(y.dtype)
         return y
 
     def new_u(self, x: Tensor) -> list[Tensor]:
-        """u, with whatever add() has computed, or nothing without adapters."""
+        """u, with whatever reduce() has computed, or nothing without adapters."""
         if not self.all:
             return []
         u = x.new_zeros(token_count(x), self.width)

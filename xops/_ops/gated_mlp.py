@@ -2,7 +2,8 @@
 
 `forward` returns y and, if `planes` is not 0, what the backward will need as [planes, T, H]: gate
 and up (2), or the hidden values (1), which are enough for the down projection's gradients. With w2
-None, w1 and b1 are packed: [2H, D] and [2H], gate first.
+None, w1 and b1 are packed: [2H, D] and [2H], gate first. `hidden` stops before the down
+projection, and returns the hidden values as [1, T, H], and then gate and up if `planes` is 2.
 
 `backward` returns the gradients whose bits are set in `wanted`, in the order of the bits, and in
 fp32 where `in_float` has the bit too. Arguments that these do not need may be None. Without
@@ -61,6 +62,13 @@ def project(
     return lora.add(0, x, gate), lora.add(1, x, up)
 
 
+def _as_planes(*matrices: Tensor) -> Tensor:
+    planes = new_padded(matrices[0], len(matrices), *matrices[0].shape)
+    for index, values in enumerate(matrices):
+        planes[index] = values
+    return planes
+
+
 def _forward(
     x: Tensor, w1: Tensor, w2: Maybe, w3: Tensor, b1: Maybe, b2: Maybe, b3: Maybe,
     activation: int, planes: int, *rest: Any,
@@ -68,12 +76,31 @@ def _forward(
     lora = Adapters(*rest)
     gate, up = project(as_matrix(x), w1, w2, b1, b2, lora)
     hidden = gated(gate, up, activation)
-    results = [own(lora.add(2, hidden, F.linear(hidden, w3, b3)), (*x.shape[:-1], w3.shape[0]))]
-    if planes:
-        results.append(new_padded(x, planes, token_count(x), w3.shape[1]))
-        for index, values in enumerate((gate, up) if planes == 2 else (hidden,)):
-            results[1][index] = values
-    return results + lora.new_u(x)
+    y = own(lora.add(2, hidden, F.linear(hidden, w3, b3)), (*x.shape[:-1], w3.shape[0]))
+    saved = [_as_planes(gate, up) if planes == 2 else _as_planes(hidden)] if planes else []
+    return [y, *saved, *lora.new_u(x)]
+
+
+def _hidden(
+    x: Tensor, w1: Tensor, w2: Maybe, w3: Tensor, b1: Maybe, b2: Maybe, b3: Maybe,
+    activation: int, planes: int, *rest: Any,
+) -> list[Tensor]:  # fmt: skip
+    lora = Adapters(*rest)
+    gate, up = project(as_matrix(x), w1, w2, b1, b2, lora)
+    hidden = gated(gate, up, activation)
+    lora.reduce(2, hidden)
+    return [_as_planes(hidden), *([_as_planes(gate, up)] if planes == 2 else []), *lora.new_u(x)]
+
+
+def _fake_hidden(x: Tensor, w1: Tensor, w2: Maybe, w3: Tensor, *rest: Any) -> list[Tensor]:
+    counts = (1, 2) if rest[4] == 2 else (1,)
+    planes = [new_padded(x, count, token_count(x), w3.shape[1]) for count in counts]
+    return [*planes, *Adapters(*rest[5:]).new_u(x)]
+
+
+def _hidden_flops(x: Tensor, w1: Tensor, w2: Maybe, w3: Tensor, *rest: Any) -> int:
+    down = w3.numel() + sum(adapter.b.numel() for adapter in Adapters(*rest[5:]).of(2))
+    return _forward_flops(x, w1, w2, w3, *rest) - 2 * token_count(x) * down
 
 
 def _fake_forward(
@@ -160,12 +187,24 @@ def _backward_flops(
     return base + lora.backward_flops(tokens, wanted, feeding_dx)
 
 
+_FORWARD_SCHEMA = (
+    "(Tensor x, Tensor w1, Tensor? w2, Tensor w3, Tensor? b1, Tensor? b2, Tensor? b3, "
+    f"int activation, int planes, {adapters.SCHEMA}) -> Tensor[]"
+)
+
 forward = define(
-    "gated_mlp_forward(Tensor x, Tensor w1, Tensor? w2, Tensor w3, Tensor? b1, Tensor? b2, "
-    f"Tensor? b3, int activation, int planes, {adapters.SCHEMA}) -> Tensor[]",
+    f"gated_mlp_forward{_FORWARD_SCHEMA}",
     reference=_forward,
     fake=_fake_forward,
     flops=_forward_flops,
+    check=check,
+)
+
+hidden = define(
+    f"gated_mlp_hidden{_FORWARD_SCHEMA}",
+    reference=_hidden,
+    fake=_fake_hidden,
+    flops=_hidden_flops,
     check=check,
 )
 

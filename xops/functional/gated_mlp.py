@@ -12,10 +12,10 @@ from xops._ops import gated_mlp as ops
 from xops._ops.activation import SILU, activate, gelu_activation
 from xops._ops.gated_mlp import B3, BELOW_HIDDEN, W1, W2, W3, X
 from xops._ops.tensors import Maybe
-from xops.functional import distributed, quantized
+from xops.functional import checkpointed, distributed, quantized
 from xops.functional.autocast import autocast_inputs, cast_all, is_saved_elsewhere
 from xops.functional.entry import applying, differentiable, refuse_double_backward
-from xops.functional.saving import claim_saved, factor_bits, gradient_bits, owns_saved, spread
+from xops.functional.saving import claim_saved, factor_bits, gradient_bits, spread
 
 
 def _planes(needs: int, recompute: bool) -> int:
@@ -26,7 +26,6 @@ def _kept(
     ctx: Any, needs: int, recompute: bool, results: list[Tensor], given: Any, inputs: Sequence[Any]
 ) -> Any:
     """The backward's tensors after dy, with None for what these gradients do not need."""
-    ctx.owns_saved, ctx.claimed = not recompute and owns_saved(results[0]), False
     ctx.casts_again = inputs is not given and is_saved_elsewhere(given[3], inputs[3])
     x, w1, w2, w3, b1, b2, _ = (inputs[0], *given[1:]) if ctx.casts_again else inputs
     if recompute and needs != B3:
@@ -57,7 +56,7 @@ class _GatedMLP(torch.autograd.Function):
         inputs = autocast_inputs(given)
         wanted, in_float = gradient_bits(given, inputs, ctx.needs_input_grad)
         planes = _planes(wanted, recompute)
-        results: list[Tensor] = ops.forward(*inputs, activation, planes, *adapters.NONE)
+        results = checkpointed.forward(ctx, inputs, activation, planes, adapters.NONE)
         ctx.save_for_backward(*_kept(ctx, wanted, recompute, results, given, inputs))
         ctx.settings = (activation, inputs[2] is None, wanted, in_float, *adapters.NONE, None)
         return results[0]
@@ -78,7 +77,7 @@ class _AdaptedMLP(torch.autograd.Function):
         wanted |= factor_bits(ctx.needs_input_grad[11:])
         needs = adapters.needs(wanted, settings)
         dense, planes = quantized.dense(inputs, inputs[0].dtype), _planes(needs, recompute)
-        results: list[Tensor] = ops.forward(*dense, activation, planes, settings, seed, factors)
+        results = checkpointed.forward(ctx, dense, activation, planes, (settings, seed, factors))
         kept = _kept(ctx, needs, recompute, results, given, inputs)
         quantized.save_for_backward(ctx, *kept, seed, results[-1] if factors else None, *factors)
         ctx.settings = (activation, inputs[2] is None, wanted, in_float), settings
@@ -111,13 +110,13 @@ _ARGUMENTS = (
 )
 gated_mlp = differentiable(
     f"gated_mlp({_ARGUMENTS}) -> Tensor",
-    training=applying(_GatedMLP),
+    training=checkpointed.finishing(applying(_GatedMLP)),
     inference=_inference,
     plain=_plain,
 )
 adapted_mlp = differentiable(
     f"adapted_mlp({_ARGUMENTS}, {adapters.SCHEMA}) -> Tensor",
-    training=applying(_AdaptedMLP),
+    training=checkpointed.finishing(applying(_AdaptedMLP)),
     inference=_inference,
     plain=_plain,
 )

@@ -63,3 +63,16 @@ def claim_saved(ctx: Any) -> bool:
     ):
         ctx.claimed = True
     return bool(ctx.claimed)
+
+
+class WithValues(torch.autograd.Function):
+    """Other memory, which autograd takes for `source`."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, make: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        return make()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        return grad, None

@@ -15,11 +15,12 @@ from torch.overrides import handle_torch_function
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from xops.functional.autocast import autocast_dtype
+from xops.functional.saving import WithValues
 from xops.nn.bypass import is_pytorchs
 from xops.patching.logits.gradients import Derive, Project, Reduce
 from xops.patching.logits.recipe import NONLINEAR, Operation, Recipe, autocasting, noted
 from xops.patching.logits.reductions import reduced
-from xops.patching.logits.source import ModelCall, Source, WithValues, is_capturing
+from xops.patching.logits.source import ModelCall, Source, is_capturing
 
 _NO_MEMORY = (
     "xops' lazy logits have no memory to share. Pass `logits + 0`, or use PatchConfig(loss=False)."

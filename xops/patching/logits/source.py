@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from xops._ops.errors import FLOAT_TYPES
 from xops.functional.autocast import autocast_dtype, product_dtype
+from xops.functional.saving import WithValues
 from xops.nn.bypass import tensor_obstacle
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16}
@@ -74,19 +75,6 @@ def _checksums(tensor: Tensor) -> Tensor:
 class _Copy:
     def __init__(self, parameters: list[Tensor]) -> None:
         self.values = [parameter.detach().clone() for parameter in parameters]
-
-
-class WithValues(torch.autograd.Function):
-    """Other memory, which autograd takes for `source`."""
-
-    @staticmethod
-    def forward(ctx: Any, source: Tensor, make: Any) -> Any:
-        ctx.set_materialize_grads(False)
-        return make()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        return grad, None
 
 
 class Source:

@@ -1,0 +1,82 @@
+"""What non-reentrant checkpointing computes again."""
+
+import functools
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+from torch.utils.flop_counter import FlopCounterMode
+
+import xops
+from tests.inputs import NAMES, mlp_inputs
+from tests.lora import Adapted
+from tests.references import eager_swiglu
+from tests.support import assert_same_bits, ops_run, step, trained
+
+ENDINGS = {"the last op": lambda y: y + 1, "followed by another": torch.sin}
+each_ending = pytest.mark.parametrize("then", ENDINGS.values(), ids=ENDINGS)
+
+
+def checkpointed(function, then=lambda y: y):
+    return functools.partial(checkpoint, lambda *args: then(function(*args)), use_reentrant=False)
+
+
+def flops(function, inputs):
+    with FlopCounterMode(display=False) as counter:
+        step(function, inputs)
+    return counter.get_total_flops()
+
+
+def seeded_step(function, inputs):
+    torch.manual_seed(1)
+    return step(function, inputs)
+
+
+@each_ending
+@pytest.mark.parametrize("wanted", [NAMES, ("x",), ("w3",)], ids=str)
+def test_it_takes_no_more_products_than_eager(device, then, wanted):
+    inputs = mlp_inputs(device, o=40, trained=wanted)
+    fused, eager = (flops(checkpointed(f, then), inputs) for f in (xops.swiglu, eager_swiglu))
+    assert fused == eager
+
+
+def test_with_adapters_it_repeats_gate_up_and_the_thin_products(device):
+    case, t, d, h = Adapted("swiglu", ((16,), (8,), (20,))), 72, 64, 136
+    inputs = case.inputs(device, t=t, d=d, h=h)
+    repeated = flops(checkpointed(case.call), inputs) - flops(case.call, inputs)
+    assert repeated == 2 * t * (2 * d * h + (16 + 8) * (d + h) + 20 * h)
+
+
+def test_with_recompute_the_second_pass_computes_nothing(device):
+    inputs, again = mlp_inputs(device), functools.partial(xops.swiglu, recompute=True)
+    assert flops(checkpointed(again), inputs) == flops(again, inputs)
+
+
+@each_ending
+@pytest.mark.parametrize("stops_early", [True, False])
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("ranks", [((),) * 3, ((16,), (), (20, 8))], ids=str)
+def test_the_results_stay_the_same(device, then, stops_early, recompute, ranks):
+    case = Adapted("swiglu", ranks, (0.2,), recompute)
+    inputs = case.inputs(device, t=(3, 50))
+    with set_checkpoint_early_stop(stops_early):
+        actual = seeded_step(checkpointed(case.call, then), inputs)
+    assert_same_bits(actual, seeded_step(lambda *args: then(case.call(*args)), inputs))
+
+
+def test_one_checkpoint_inside_another(device):
+    inputs = mlp_inputs(device)
+    actual = step(checkpointed(checkpointed(xops.swiglu), torch.sin), inputs)
+    assert_same_bits(actual, step(lambda *args: xops.swiglu(*args).sin(), inputs))
+
+
+def test_the_backward_reuses_the_recomputed_memory(device):
+    run = functools.partial(step, checkpointed(xops.swiglu), mlp_inputs(device))
+    assert ops_run(run)["xops.gated_mlp_backward_"] == 1
+
+
+def test_a_retained_graph(device):
+    inputs = mlp_inputs(device)
+    loss = checkpointed(xops.swiglu)(*inputs.values()).sum()
+    first = torch.autograd.grad(loss, trained(inputs), retain_graph=True)
+    assert_same_bits(torch.autograd.grad(loss, trained(inputs)), first)

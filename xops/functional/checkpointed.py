@@ -1,0 +1,75 @@
+"""The gated MLP's forward under PyTorch's non-reentrant checkpointing.
+
+The first pass throws away what is saved. The second one stops as soon as the last tensor is saved,
+which an autograd function does only when it returns. So there the function ends at the hidden
+values, and the down projection follows outside it, if the pass gets that far.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from xops._ops import gated_mlp as ops
+from xops._ops import projections
+from xops._ops.adapters import only_projection
+from xops._ops.recorded import Kernel
+from xops._ops.tensors import own, token_count
+from xops.functional.saving import WithValues
+
+_HOME = "torch.utils.checkpoint"
+_FIRST_PASS, _SECOND_PASS = "_checkpoint_hook", "_recomputation_hook"
+
+
+def _pass_of(pack: Any) -> str | None:
+    """Which pass has installed this saved-tensor hook."""
+    # A selective policy needs the same ops in both passes.
+    modes = _get_current_dispatch_mode_stack()
+    if getattr(pack, "__module__", None) != _HOME or _HOME in (type(m).__module__ for m in modes):
+        return None
+    return str(pack.__qualname__.partition(".")[0])
+
+
+def _placeholder(like: Tensor, *sizes: int) -> Tensor:
+    return like.new_empty(()).expand(sizes)
+
+
+def forward(
+    ctx: Any, inputs: Sequence[Tensor], activation: int, planes: int, lora: Sequence[Any]
+) -> list[Tensor]:
+    """The op's results. Also sets what `claim_saved` reads, and what `finishing` does."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    current, x, w3 = hooks and _pass_of(hooks[0]), inputs[0], inputs[3]
+    # The second pass makes new planes for each backward, which nobody else can reach.
+    is_private = hooks is None or current == _FIRST_PASS
+    ctx.owns_saved, ctx.claimed = bool(planes) and is_private and type(x) is Tensor, False
+
+    results: list[Tensor]
+    if current == _FIRST_PASS and planes == 2:
+        results = ops.forward(*inputs, activation, 1, *lora)
+        results[1] = _placeholder(x, 2, token_count(x), w3.shape[1])
+    elif current == _SECOND_PASS and planes:
+        results = ops.hidden(*inputs, activation, planes, *lora)
+        down = results[0][0], [w3], inputs[6], None, None, *only_projection(2, *lora)
+        shape = *x.shape[:-1], len(w3)
+        ctx.finish = lambda: own(projections.forward(*down)[0], shape)
+        results = [_placeholder(x, *shape), *results[planes - 1 :]]
+    elif current == _SECOND_PASS and not lora[2]:
+        ctx.finish = lambda: ops.forward(*inputs, activation, 0, *lora)[0]
+        results = [_placeholder(x, *x.shape[:-1], len(w3))]
+    else:
+        results = ops.forward(*inputs, activation, planes, *lora)
+    return results
+
+
+def finishing(apply: Kernel) -> Kernel:
+    """For an autograd function that calls `forward`."""
+
+    def run(*args: Any) -> Any:
+        y = apply(*args)
+        finish = y.grad_fn.__dict__.pop("finish", None)
+        return y if finish is None else WithValues.apply(y, finish)
+
+    return run
