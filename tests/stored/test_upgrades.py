@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import xops
-from tests.stored.write import modules, results
+from tests.stored.write import EveryFunction, modules, results
 from tests.support import ROOT, ops_run, run_python
 
 FOLDERS = sorted(Path(__file__).parent.glob("format-*"))
@@ -64,7 +64,17 @@ def test_a_pickled_patched_model(path):
 def test_a_saved_program(folder, name):
     model = torch.export.load(folder / f"{name}.pt2").module()
     assert "torch.ops.xops" in model.code
-    assert_as_recorded(model, torch.load(folder / "exported.pt"))
+    record, wide = torch.load(folder / "exported.pt"), EveryFunction().double()
+    wide.load_state_dict(model.state_dict())
+    actual = results(model, record["inputs"])
+    # Where terms cancel, the record holds the rounding errors of the CPU that wrote it. So an
+    # element may also be as near to its value in float64 as the record's elements are.
+    for key, exact in results(wide, record["inputs"].double()).items():
+        recorded = record["results"][key]
+        own_error = (recorded - exact).abs().max()
+        assert own_error < 2e-6 * exact.abs().max()
+        expected = torch.where((actual[key] - exact).abs() <= own_error, actual[key], recorded)
+        torch.testing.assert_close(actual[key], expected, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.slow
