@@ -8,6 +8,7 @@ import xops
 from tests.inputs import loss_inputs, mlp_inputs, norm_inputs, pack, qkv_inputs, rope_inputs, tensor
 from tests.lora import Adapted
 from tests.references import (
+    both_log_probs,
     both_losses,
     eager_norm,
     eager_operand_sum,
@@ -77,4 +78,5 @@ CALLS = {
     ),
     "mean_loss": loss(),
     "token_losses": loss(reduction="none", softcap=5.0),
+    "log_probs": (*map(joined, both_log_probs(temperature=0.7)), loss_inputs),
 }

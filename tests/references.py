@@ -78,3 +78,28 @@ def both_losses(logit_scale=1.0, softcap=None, **options):
         return loss.view(target.shape) if loss.dim() else loss
 
     return fused, eager
+
+
+def both_log_probs(fields=("log_probs", "logsumexp", "entropy"), **options):
+    """Likewise, for these fields of linear_log_probs."""
+
+    def fused(x, weight, bias, target):
+        result = xops.linear_log_probs(x, weight, target, bias=bias, entropy=True, **options)
+        return [getattr(result, field) for field in fields]
+
+    def eager(x, weight, bias, target):
+        logits = widen(F.linear(x, weight, bias)) * options.get("logit_scale", 1)
+        if softcap := options.get("softcap"):
+            logits = softcap * torch.tanh(logits / softcap)
+        logits = logits / options.get("temperature", 1)
+        all_log_probs, counts = logits.log_softmax(-1), target != options.get("ignore_index", -100)
+        result = {
+            "log_probs": all_log_probs.gather(-1, (target * counts)[..., None])[..., 0],
+            "logsumexp": logits.logsumexp(-1),
+            "entropy": -(all_log_probs.exp() * all_log_probs.clamp(min=-1e30)).sum(-1),
+            "top_token": logits.argmax(-1),
+            "mean_logit": logits.detach().mean(-1),
+        }
+        return [torch.where(counts, result[field], 0) for field in fields]
+
+    return fused, eager

@@ -10,9 +10,10 @@ import itertools
 import torch
 
 import xops
+from tests.calls import joined
 from tests.inputs import loss_inputs, mlp_inputs, norm_inputs, rope_inputs, tensor
 from tests.lora import Adapted
-from tests.references import both_losses, fused_norm
+from tests.references import both_log_probs, both_losses, fused_norm
 from tests.support import constrained, step
 from xops import _C
 
@@ -27,6 +28,8 @@ def gemms():
         for tile in range(len(_C.tiles(kind))):
             with constrained(kind, tile=tile, shared=shared):
                 step(*((both_losses()[0], loss) if in_loss else (xops.swiglu, mlp)))
+                if kind == _C.Kind.softmax:
+                    step(joined(both_log_probs()[0]), loss)
 
 
 def adapters():
@@ -53,6 +56,7 @@ def row_kernels():
     for options in ({"label_smoothing": 0.1}, {"logit_scale": 40.0}):
         step(both_losses(**options)[0], loss_inputs(DEVICE, t=40, v=5003))
     step(both_losses()[0], loss_inputs(DEVICE, t=40, d=136))
+    step(joined(both_log_probs()[0]), loss_inputs(DEVICE, torch.float16, t=40, v=5003))
     case = Adapted("swiglu", dropouts=(0.3,))
     step(case.call, case.inputs(DEVICE, torch.float16))
 

@@ -5,6 +5,7 @@ from xops.functional.cross_entropy import linear_cross_entropy
 from xops.functional.explain import explain
 from xops.functional.gated_mlp import geglu, swiglu, swiglu_packed
 from xops.functional.gated_mul import gelu_mul, silu_mul
+from xops.functional.log_probs import LogProbs, linear_log_probs
 from xops.functional.lora import lora_geglu, lora_linear, lora_qkv, lora_swiglu
 from xops.functional.operand_sum import gemm_fused_operand_sum
 from xops.functional.rms_norm import rms_norm
@@ -16,6 +17,7 @@ from xops.patching.patch import patch, report, unpatch
 
 __all__ = [
     "LoRA",
+    "LogProbs",
     "PatchConfig",
     "RMSNorm",
     "SwiGLU",
@@ -24,6 +26,7 @@ __all__ = [
     "gelu_mul",
     "gemm_fused_operand_sum",
     "linear_cross_entropy",
+    "linear_log_probs",
     "lora_geglu",
     "lora_linear",
     "lora_qkv",

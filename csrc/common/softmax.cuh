@@ -1,4 +1,4 @@
-// The soft cap in fp32. T is the operands' type, as in activation.cuh.
+// The softmax's arithmetic, in fp32. T is the operands' type, as in activation.cuh.
 #pragma once
 
 #include "common/activation.cuh"
@@ -8,6 +8,15 @@ namespace xops {
 
 // Stands in for a base of minus infinity, from which nothing can be subtracted.
 inline constexpr float kLeastBase = -1e30f;
+
+// How far a logit lies below `top`. It is finite, so that a probability of 0 cancels it.
+__device__ __forceinline__ float below(float top, float logit) {
+  return fminf(top - logit, -kLeastBase);
+}
+
+__device__ __forceinline__ float tilted(const Tilt& tilt, float logit) {
+  return fmaf(-tilt.slope, below(tilt.top, logit), tilt.offset);
+}
 
 template <class T>
 class SoftCap {

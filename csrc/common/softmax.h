@@ -14,4 +14,25 @@ struct alignas(8) PartialSoftmax {
   float base, sum;
 };
 
+// What else is known of those logits. `total` counts the row's label too, and the others do not.
+struct alignas(16) PartialStatistics {
+  float top;     // the largest
+  int token;     // its first column
+  float total;   // their sum
+  float moment;  // the sum of exp(logit - base) (top - logit)
+};
+
+// What the epilogue leaves for each column of tiles and each row.
+struct SoftmaxTiles {
+  const PartialSoftmax* partials;
+  const PartialStatistics* statistics;  // optional
+  int cols;                             // of a tile
+};
+
+// With gradients of the logsumexp or the entropy, a logit's gradient is its probability times
+// offset + slope (logit - top).
+struct alignas(16) Tilt {
+  float offset, slope, top;
+};
+
 }  // namespace xops

@@ -64,7 +64,13 @@ void run(std::span<const LiveArgs> problems, const Plan& plan, const Stream& str
 }
 
 void run(const SoftmaxArgs& args, const Plan& plan, const Stream& stream) {
-  run_typed<void>(args.x.dtype, std::span(&args, 1), plan, stream);
+  const std::span problems(&args, 1);
+  if (args.tilts)
+    launch_instance<__nv_bfloat16, WithTilt>(problems, plan, stream);
+  else if (args.statistics)
+    run_typed<WithStatistics>(args.x.dtype, problems, plan, stream);
+  else
+    run_typed<void>(args.x.dtype, problems, plan, stream);
 }
 
 void run(const GateUpArgs& args, Activation activation, const Plan& plan, const Stream& stream) {

@@ -82,7 +82,12 @@ struct SoftmaxArgs {
   const float* label_logits;
   Matrix exponentials;       // optional, padded; each times the cap's slope
   PartialSoftmax* partials;  // [columns of tiles, rows]
+  // At most one of these two, each of which has a kernel of its own.
+  PartialStatistics* statistics;  // laid out like the partials
+  const Tilt* tilts;              // for each row, to multiply its exponentials; bf16 only
 };
+struct WithStatistics;
+struct WithTilt;
 
 // gate = x w1' + b1 + u lift1', up = x w2' + b2 + u lift2', hidden = act(gate) * up.
 struct GateUpArgs {

@@ -129,6 +129,10 @@ Tensor Call::empty(const Sizes& sizes, const Sizes& strides, DType dtype) const 
 
 Tensor Call::empty_int32() const { return allocate({}, {}, aoti_torch_dtype_int32()); }
 
+Tensor Call::empty_int64(const Sizes& sizes) const {
+  return allocate(sizes, dense_strides(sizes), aoti_torch_dtype_int64());
+}
+
 Tensor Call::allocate(const Sizes& sizes, const Sizes& strides, int32_t shim_dtype) const {
   AtenTensorHandle handle;
   if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), shim_dtype,

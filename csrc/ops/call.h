@@ -61,6 +61,7 @@ class Call {
   // Every row has room for padded() elements, the last one too.
   Tensor empty_padded(const Sizes& sizes, DType dtype) const;
   Tensor empty_int32() const;  // a scalar
+  Tensor empty_int64(const Sizes& sizes) const;
 
   // A new tensor at the end of `results`, as a matrix.
   Matrix result(Tensors& results, const Sizes& sizes, DType dtype) {

@@ -1,4 +1,5 @@
-// The linear cross-entropy. xops/_ops/cross_entropy.py documents the ops.
+// The linear cross-entropy and log-probabilities. xops/_ops/cross_entropy.py and log_probs.py
+// document the ops.
 #include "ops/arguments.h"
 #include "ops/steps.h"
 #include "rowwise/loss.h"
@@ -8,6 +9,7 @@ namespace {
 
 using rowwise::LossChunk;
 using rowwise::Reduction;
+using rowwise::TokenStatistics;
 
 enum Wanted { kX = 1, kWeight = 2, kBias = 4, kWeightLater = 8 };
 
@@ -51,6 +53,7 @@ void through_softmax(Call& call, Steps& steps, LossChunk& c, const Matrix& weigh
   }
   c.labels = call.array<int>(size);
   if (fused) c.label_logits = call.array<float>(size);
+  if (fused && c.upstream.are_tilted()) c.tilts = call.array<Tilt>(size);
   if (c.wants_gradient) {
     c.scales = call.array<float>(size);
     c.narrow_scales = call.scratch(1, size, call.dtype());
@@ -58,9 +61,11 @@ void through_softmax(Call& call, Steps& steps, LossChunk& c, const Matrix& weigh
   }
   rowwise::gather_tokens(c, call.stream());
   if (fused) {
-    const auto [partials, tile_cols] = static_cast<HopperSteps&>(steps).softmax(
-        {c.live, c.x, weight, c.bias, c.map, c.labels, c.label_logits, c.logits});
-    rowwise::finish_exponentials(c, partials, tile_cols, call.stream());
+    const SoftmaxTiles tiles = static_cast<HopperSteps&>(steps).softmax(
+        {c.live, c.x, weight, c.bias, c.map, c.labels, c.label_logits, c.logits, nullptr, nullptr,
+         c.tilts},
+        bool(c.tokens.statistics));
+    rowwise::finish_exponentials(c, tiles, call.stream());
   } else {
     store_logits(call, steps, c, weight);
     rowwise::finish_logits(c, call.stream());
@@ -75,44 +80,63 @@ void sum_over_tokens(Steps& steps, const Matrix& dlogits, const Matrix& rows, co
        {live, true}});
 }
 
-Tensors forward(Tensor x, Tensor weight, OptionalTensor bias, Tensor target, OptionalTensor dlosses,
-                int64_t ignore_index, int64_t reduction, double smoothing, double scale, double cap,
-                int64_t wanted, int64_t in_float, int64_t workspace) {
-  require(x.dim() >= 1 && weight.dim() == 2 && target.scalar_type() == ScalarType::Long);
-  const int64_t d = x.sizes().back(), v = weight.size(0), t = target.numel();
-  const Sizes token_sizes(x.sizes().begin(), x.sizes().end() - 1);
-  require_like(x, weight, {v, d});
-  require_like(x, bias, {v});
-  require_beside(x, target, token_sizes);
-  if (dlosses) require_beside(x, *dlosses, token_sizes);
-  require(reduction >= 0 && reduction <= 2 && (bias || !(wanted & kBias)));
-  if (tier_for(x) == Tier::kReference || std::min({t, d, v}) == 0) {
-    return run_reference<Tensors>("cross_entropy_forward", x, weight, bias, target, dlosses,
-                                  ignore_index, reduction, smoothing, scale, cap, wanted, in_float,
-                                  workspace);
+// The arguments that the ops share.
+struct Problem {
+  const Tensor &x, &weight;
+  const OptionalTensor& bias;
+  const Tensor& target;
+  int64_t ignore_index;
+  Reduction reduction;
+  double smoothing, scale, cap;
+  int64_t wanted, in_float, workspace;
+
+  Sizes token_sizes() const { return {x.sizes().begin(), x.sizes().end() - 1}; }
+
+  // Refuses bad arguments, and says whether the kernels take these.
+  bool has_kernel() const {
+    require(x.dim() >= 1 && weight.dim() == 2 && target.scalar_type() == ScalarType::Long);
+    const int64_t d = x.sizes().back(), v = weight.size(0);
+    require_like(x, weight, {v, d});
+    require_like(x, bias, {v});
+    require_beside(x, target, token_sizes());
+    require(bias || !(wanted & kBias));
+    return tier_for(x) != Tier::kReference && std::min({target.numel(), d, v}) > 0;
   }
-  require(!dlosses || dlosses->scalar_type() == ScalarType::Float);
 
-  Call call(x);
+  // A number for each token, which `kept` keeps alive.
+  const float* for_each_token(const Call& call, const Tensor& values, Tensors& kept) const {
+    require_beside(x, values, token_sizes());
+    require(values.scalar_type() == ScalarType::Float);
+    return data<float>(kept.emplace_back(call.contiguous(values)));
+  }
+};
+
+// Returns what cross_entropy_forward does.
+Tensors solve(Call& call, const Problem& problem, const rowwise::TokenGradients& upstream,
+              const TokenStatistics& statistics = {}) {
+  const Tensor &x = problem.x, &weight = problem.weight;
+  const int64_t d = x.sizes().back(), v = weight.size(0), t = problem.target.numel();
+  const int64_t wanted = problem.wanted;
   check_limit(std::max({t, d, v}), gemm::kMaxExtent, "T, D or V", "2^28");
-  target = call.contiguous(target);
-  if (dlosses) dlosses = call.contiguous(*dlosses);
+  const Tensor target = call.contiguous(problem.target);
   const DType dtype = call.dtype();
-  const bool half = dtype == DType::kFloat16, reduces = Reduction(reduction) != Reduction::kNone;
-  const bool mean = Reduction(reduction) == Reduction::kMean;
+  const bool half = dtype == DType::kFloat16, reduces = problem.reduction != Reduction::kNone;
+  const bool mean = problem.reduction == Reduction::kMean;
   // The epilogue's exponentials need bf16's range, and cannot take in the smoothing's constant.
-  const bool fused = call.hopper() && smoothing == 0 && !(half && wanted);
+  const bool fused = call.hopper() && problem.smoothing == 0 && !(half && wanted);
   const bool lifted = half && reduces && wanted;
-  const int logit_copies = (wanted || !fused) + needs_dense_logits(call, bias.has_value(), v);
+  const int logit_copies =
+      (wanted || !fused) + needs_dense_logits(call, problem.bias.has_value(), v);
   const int64_t words = std::min(v, wanted & kWeight ? kMostCountedWords : kMostCountedFrozenWords);
-  const int64_t token_bytes =
-      logit_copies * size_of(dtype) * padded(words) + words / 16 + (size_of(dtype) + 4) * padded(d);
-  const int64_t chunk = wanted & kWeightLater ? t : chunk_slots(t, token_bytes, workspace);
+  const int64_t partial_bytes = words / 16 + (statistics ? words / 8 : 0);
+  const int64_t token_bytes = logit_copies * size_of(dtype) * padded(words) + partial_bytes +
+                              (size_of(dtype) + 4) * padded(d);
+  const int64_t chunk = wanted & kWeightLater ? t : chunk_slots(t, token_bytes, problem.workspace);
 
-  Tensors results{call.empty(reduces ? Sizes{} : token_sizes, DType::kFloat32),
+  Tensors results{call.empty(reduces ? Sizes{} : problem.token_sizes(), DType::kFloat32),
                   call.empty({}, DType::kFloat32)};
   const auto result = [&](Wanted input, const Sizes& sizes) {
-    const DType type = half || in_float & input ? DType::kFloat32 : dtype;
+    const DType type = half || problem.in_float & input ? DType::kFloat32 : dtype;
     return wanted & input ? call.result(results, sizes, type) : Matrix{};
   };
   const Matrix dx = result(kX, sizes_of(x));
@@ -132,23 +156,26 @@ Tensors forward(Tensor x, Tensor weight, OptionalTensor bias, Tensor target, Opt
   }
 
   int* const slots = call.array<int>(t + 1);
-  const rowwise::Tokens tokens{int(t), data<int64_t>(target), slots,
+  const rowwise::Tokens tokens{int(t),
+                               data<int64_t>(target),
+                               slots,
                                kept_x ? data<int>(results.back()) : slots + t,
-                               reduces ? call.array<float>(t) : data<float>(results[0])};
+                               reduces ? call.array<float>(t) : data<float>(results[0]),
+                               statistics};
   const LossChunk common{
       .tokens = tokens,
       .all_x = call.view(x),
       .weight = call.view(weight),
-      .bias = call.view(bias),
-      .map = {float(scale), float(cap)},
-      .smoothing = float(smoothing),
-      .multiplier = lifted ? kHalfLift / std::max<float>(1e-20, std::abs(scale)) : 1,
-      .dlosses = dlosses ? data<float>(*dlosses) : nullptr,
+      .bias = call.view(problem.bias),
+      .map = {float(problem.scale), float(problem.cap)},
+      .smoothing = float(problem.smoothing),
+      .upstream = upstream,
+      .multiplier = lifted ? kHalfLift / std::max<float>(1e-20, std::abs(problem.scale)) : 1,
       .mean = mean && !lifted,
       .x = kept_x,
       .logits = kept_logits,
       .wants_gradient = wanted != 0};
-  rowwise::sort_tokens(tokens, ignore_index, v, call.stream());
+  rowwise::sort_tokens(tokens, problem.ignore_index, v, call.stream());
 
   with_steps(call, [&](Steps& steps) {
     const Matrix w = steps.operand(common.weight);
@@ -170,6 +197,66 @@ Tensors forward(Tensor x, Tensor weight, OptionalTensor bias, Tensor target, Opt
                        reduces ? data<float>(results[0]) : nullptr, data<float>(results[1])},
                       call.stream());
   return results;
+}
+
+Tensors forward(Tensor x, Tensor weight, OptionalTensor bias, Tensor target, OptionalTensor dlosses,
+                int64_t ignore_index, int64_t reduction, double smoothing, double scale, double cap,
+                int64_t wanted, int64_t in_float, int64_t workspace) {
+  require(reduction >= 0 && reduction <= 2);
+  const Problem problem{x,         weight, bias, target, ignore_index, Reduction(reduction),
+                        smoothing, scale,  cap,  wanted, in_float,     workspace};
+  if (!problem.has_kernel()) {
+    return run_reference<Tensors>("cross_entropy_forward", x, weight, bias, target, dlosses,
+                                  ignore_index, reduction, smoothing, scale, cap, wanted, in_float,
+                                  workspace);
+  }
+  Call call(x);
+  Tensors kept;
+  return solve(call, problem, {dlosses ? problem.for_each_token(call, *dlosses, kept) : nullptr});
+}
+
+Tensors log_probs_forward(Tensor x, Tensor weight, OptionalTensor bias, Tensor target,
+                          int64_t ignore_index, double scale, double cap, int64_t wanted,
+                          int64_t in_float, int64_t workspace) {
+  const Problem problem{x, weight, bias, target, ignore_index, Reduction::kSum,
+                        0, scale,  cap,  wanted, in_float,     workspace};
+  if (!problem.has_kernel()) {
+    return run_reference<Tensors>("log_probs_forward", x, weight, bias, target, ignore_index, scale,
+                                  cap, wanted, in_float, workspace);
+  }
+  Call call(x);
+  const Sizes sizes = problem.token_sizes();
+  Tensors results;
+  TokenStatistics statistics;
+  for (float*& field : statistics.fields)
+    field = data<float>(results.emplace_back(call.empty(sizes, DType::kFloat32)));
+  statistics.top_tokens = data<int64_t>(results.emplace_back(call.empty_int64(sizes)));
+  const Tensors of_loss = solve(call, problem, {}, statistics);
+  results.insert(results.end(), of_loss.begin() + 1, of_loss.end());
+  return results;
+}
+
+Tensors log_probs_backward(Tensor x, Tensor weight, OptionalTensor bias, Tensor target,
+                           Tensor dlosses, Tensor dlogsumexp, Tensor dentropy, Tensor top_logit,
+                           Tensor depth, int64_t ignore_index, double scale, double cap,
+                           int64_t wanted, int64_t in_float, int64_t workspace) {
+  require(wanted > 0 && wanted < kWeightLater);
+  const Problem problem{x, weight, bias, target, ignore_index, Reduction::kNone,
+                        0, scale,  cap,  wanted, in_float,     workspace};
+  if (!problem.has_kernel()) {
+    return run_reference<Tensors>("log_probs_backward", x, weight, bias, target, dlosses,
+                                  dlogsumexp, dentropy, top_logit, depth, ignore_index, scale, cap,
+                                  wanted, in_float, workspace);
+  }
+  Call call(x);
+  Tensors kept;
+  const auto each = [&](const Tensor& values) {
+    return problem.for_each_token(call, values, kept);
+  };
+  const Tensors results =
+      solve(call, problem,
+            {each(dlosses), each(dlogsumexp), each(dentropy), each(top_logit), each(depth)});
+  return {results.begin() + 2, results.end()};
 }
 
 Tensor weight_gradient(Tensor dlogits, Tensor rows, Tensor count, bool in_float) {
@@ -194,6 +281,8 @@ Tensor weight_gradient(Tensor dlogits, Tensor rows, Tensor count, bool in_float)
 STABLE_TORCH_LIBRARY_IMPL(xops, CUDA, m) {
   m.impl("cross_entropy_forward", TORCH_BOX(&forward));
   m.impl("cross_entropy_weight_gradient", TORCH_BOX(&weight_gradient));
+  m.impl("log_probs_forward", TORCH_BOX(&log_probs_forward));
+  m.impl("log_probs_backward", TORCH_BOX(&log_probs_backward));
 }
 
 }  // namespace xops

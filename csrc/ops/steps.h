@@ -96,8 +96,8 @@ class HopperSteps final : public Steps {
   size_t next_batch(std::span<const gemm::LinearArgs> problems, bool frees_memory) const override;
   void finish() override;
   void complete(const Matrix& matrix) override;
-  // Allocates the partial results, and returns them with the width of their tiles.
-  std::pair<PartialSoftmax*, int> softmax(gemm::SoftmaxArgs args);
+  // Allocates the partial results.
+  SoftmaxTiles softmax(gemm::SoftmaxArgs args, bool with_statistics);
 
  private:
   bool can_read(const Matrix& matrix) const override;

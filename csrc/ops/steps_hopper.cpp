@@ -75,13 +75,15 @@ void HopperSteps::live_linear(const gemm::LiveArgs& args) {
   call_.release_since(before);
 }
 
-std::pair<PartialSoftmax*, int> HopperSteps::softmax(gemm::SoftmaxArgs args) {
+SoftmaxTiles HopperSteps::softmax(gemm::SoftmaxArgs args, bool with_statistics) {
   flush();
   const gemm::Plan chosen = plan<gemm::SoftmaxArgs>({&args, 1}, call_.stream());
   const int tile_cols = gemm::tiles(args.kKind)[chosen.tile].n;
-  args.partials = call_.array<PartialSoftmax>(ceil_div(args.weight.rows, tile_cols) * args.x.rows);
+  const int64_t count = ceil_div(args.weight.rows, tile_cols) * args.x.rows;
+  args.partials = call_.array<PartialSoftmax>(count);
+  if (with_statistics) args.statistics = call_.array<PartialStatistics>(count);
   gemm::run(args, chosen, call_.stream());
-  return {args.partials, tile_cols};
+  return {args.partials, args.statistics, tile_cols};
 }
 
 size_t HopperSteps::next_batch(std::span<const gemm::LinearArgs> problems,

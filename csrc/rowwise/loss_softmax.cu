@@ -1,8 +1,9 @@
 // The loss's kernels that finish a row's softmax, with one block for each slot.
+#include <climits>
+
 #include "common/launch.cuh"
-#include "common/softmax.cuh"
 #include "rowwise/access.cuh"
-#include "rowwise/loss.h"
+#include "rowwise/loss_row.cuh"
 #include "rowwise/team.cuh"
 
 namespace xops::rowwise {
@@ -67,15 +68,34 @@ class SlotRow {
     *c_.narrow_scales.at<T>(0, slot) = from_float<T>(scale);
   }
 
-  // What multiplies the gradient of the loss by the capped logits.
-  __device__ __forceinline__ float weight() const {
-    const float own = c_.multiplier * c_.map.scale * (c_.dlosses ? c_.dlosses[token()] : 1);
+  // `top_token` is beyond the vocabulary if no logit is a number.
+  __device__ __forceinline__ void set_statistics(const RowSoftmax& softmax, const Peak& peak,
+                                                 int top_token, float total) const {
+    if (threadIdx.x != 0) return;
+    // The top's exponential is computed as it was for the sum, so that its error cancels.
+    const float top_loss = peak.top == softmax.label_logit
+                               ? softmax.loss()
+                               : logf(softmax.sum() / exponential<T>(peak.top - softmax.base));
+    const auto& [fields, top_tokens] = c_.tokens.statistics;
+    const int t = token(), vocabulary = c_.weight.rows;
+    fields[TokenStatistics::kLogProb][t] = -softmax.loss();
+    fields[TokenStatistics::kLogSumExp][t] = peak.top + top_loss;
+    fields[TokenStatistics::kEntropy][t] = peak.depth + fmaxf(top_loss, 0);
+    fields[TokenStatistics::kMeanLogit][t] = total / vocabulary;
+    fields[TokenStatistics::kTopLogit][t] = peak.top;
+    fields[TokenStatistics::kDepth][t] = peak.depth;
+    top_tokens[t] = top_token < vocabulary ? top_token : 0;
+  }
+
+  // What multiplies the gradient of the capped logits.
+  __device__ __forceinline__ float weight(const Upstream& upstream) const {
+    const float own = c_.multiplier * c_.map.scale * upstream.size;
     return c_.mean ? own / *c_.tokens.labelled : own;
   }
 
- private:
   __device__ __forceinline__ int token() const { return c_.tokens.in_slot[c_.live.first + slot]; }
 
+ private:
   const LossChunk& c_;
 
  public:
@@ -105,51 +125,109 @@ __global__ void __launch_bounds__(kLargestBlock, 1)
   };
   const float label_logit = logit(to_float(start[label]));
 
-  PartialSoftmax own{kLeastBase, 0};
+  // Reads a vector of logits, and returns its first column. Beyond the row they are minus infinity.
+  const auto fetch = [&](int position, float (&z)[kN]) {
+    const auto share = Share<kN, int>::template of_row<true>(position, vocabulary);
+    const auto raw = share.fetch(start);
+#pragma unroll
+    for (int i = 0; i < kN; ++i) z[i] = share.col + i < vocabulary ? logit(raw[i]) : -INFINITY;
+    return share.col;
+  };
+
+  PartialSoftmax own{fmaxf(label_logit, kLeastBase), 0};
   float total = 0;
 #pragma unroll 2
   for (int first = threadIdx.x; first * kN < vocabulary; first += kDepth * blockDim.x) {
-    float z[kDepth * kN], largest = own.base;
+    float z[kDepth][kN], largest = own.base;
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
-      const auto share = Share<kN, int>::template of_row<true>(first + d * blockDim.x, vocabulary);
-      const auto raw = share.fetch(start);
+      const int col = fetch(first + d * blockDim.x, z[d]);
 #pragma unroll
       for (int i = 0; i < kN; ++i) {
-        const bool exists = share.col + i < vocabulary;
-        const float value = z[d * kN + i] = exists ? logit(raw[i]) : -INFINITY;
-        if (exists) total += value;
-        largest = fmaxf(largest, value);
+        if (col + i < vocabulary) total += z[d][i];
+        if (col + i == label) z[d][i] = -INFINITY;
+        largest = fmaxf(largest, z[d][i]);
       }
     }
     float sum = 0;
 #pragma unroll
-    for (const float value : z) sum += exponential<T>(value - largest);
+    for (int i = 0; i < kDepth * kN; ++i) sum += exponential<T>(z[i / kN][i % kN] - largest);
     own = {largest, fmaf(own.sum, exponential<T>(own.base - largest), sum)};
   }
   Team team(blockDim.x);
-  const PartialSoftmax all = join(team, own);
-  float loss = (all.base - label_logit) + logf(all.sum);
-  if (c.smoothing > 0) loss += c.smoothing * (label_logit - team.sum(total) / vocabulary);
-  row.set_loss(loss);
+  const RowSoftmax softmax(join(team, own), label_logit);
+  if (c.smoothing > 0 || c.tokens.statistics) total = team.sum(total);
+  const float smoothed = c.smoothing > 0 ? c.smoothing * (label_logit - total / vocabulary) : 0;
+  row.set_loss(softmax.loss() + smoothed);
+
+  // The forward's peak will not do for a gradient: its logits may have been rounded otherwise.
+  Peak peak{};
+  if (c.tokens.statistics || c.upstream.are_tilted()) {
+    float moment = 0;
+    int top_token = INT_MAX;
+    for (int position = threadIdx.x; position * kN < vocabulary; position += blockDim.x) {
+      float z[kN];
+      const int col = fetch(position, z);
+#pragma unroll
+      for (int i = 0; i < kN; ++i) {
+        if (z[i] == softmax.base) top_token = min(top_token, col + i);
+        if (col + i != label)
+          moment += exponential<T>(z[i] - softmax.base) * below(softmax.base, z[i]);
+      }
+    }
+    peak = Peak::of(softmax, softmax.base, team.sum(moment));
+    if (c.tokens.statistics) row.set_statistics(softmax, peak, team.least(top_token), total);
+  }
   if (!c.wants_gradient) return;
 
   row.set_scale(1);
   __syncthreads();  // everyone has read the label's logit
-  const float weight = row.weight(), inverse = 1 / all.sum, floor = c.smoothing / vocabulary;
+  const Upstream upstream(c.upstream, row.token());
+  const Tilt tilt = upstream.tilt(peak);
+  const float weight = row.weight(upstream), inverse = 1 / softmax.sum();
+  const float floor = c.smoothing / vocabulary;
+  const float at_label = upstream.at_label(softmax, peak) * inverse + (c.smoothing - floor);
   map_row<T>(c.logits, row.slot, [&](int col, float raw) {
-    const float z = logit(raw), wanted = col == label ? floor + (1 - c.smoothing) : floor;
-    const float gradient = fmaf(exponential<T>(z - all.base), inverse, -wanted) * weight;
+    const float z = logit(raw);
+    const float other = fmaf(exponential<T>(z - softmax.base) * tilted(tilt, z), inverse, -floor);
+    const float gradient = (col == label ? at_label : other) * weight;
     return Capped ? gradient * cap.slope(z) : gradient;
   });
 }
 
 struct ExponentialParams {
   LossChunk chunk;
-  const PartialSoftmax* partials;
-  int tiles;
+  SoftmaxTiles tiles;
+  int tile_count;
   Divisor tile_cols;
+
+  __device__ __forceinline__ int64_t index(int64_t tile) const {
+    return tile * chunk.live.size + blockIdx.x;
+  }
 };
+
+// Joins the tiles' statistics. Among equal logits the first is the top.
+template <class T>
+__device__ __forceinline__ void join_statistics(const ExponentialParams& p, const SlotRow<T>& row,
+                                                Team& team, const RowSoftmax& softmax) {
+  // The label starts as the top, and the moment is kept relative to the top so far.
+  PartialStatistics own{fmaxf(softmax.label_logit, kLeastBase), p.chunk.labels[row.slot], 0, 0};
+  float sum = 0;
+  for (int tile = threadIdx.x; tile < p.tile_count; tile += kThreads) {
+    const PartialSoftmax part = p.tiles.partials[p.index(tile)];
+    const PartialStatistics next = p.tiles.statistics[p.index(tile)];
+    const float top = fmaxf(own.top, next.top), factor = expf(part.base - softmax.base);
+    own.moment += sum * (top - own.top) + factor * (next.moment + part.sum * (top - next.top));
+    own.token = min(own.top == top ? own.token : INT_MAX, next.top == top ? next.token : INT_MAX);
+    own.total += next.total;
+    own.top = top;
+    sum += factor * part.sum;
+  }
+  const float top = team.max(own.top);
+  const auto [moment, total] = team.sum({own.moment + sum * (top - own.top), own.total});
+  const int top_token = team.least(own.top == top ? own.token : INT_MAX);
+  row.set_statistics(softmax, Peak::of(softmax, top, moment), top_token, total);
+}
 
 // The stored row is already the gradient up to a scale, except at the label. So this kernel touches
 // one element of it, unless some tile had to take a base of its own, or the scale is too small.
@@ -160,39 +238,41 @@ __global__ void __launch_bounds__(kThreads, 3)
   await_previous_kernel();
   const SlotRow<T> row(c);
   if (row.clear_if_dead()) return;
-  const auto partial = [&](int64_t tile) { return p.partials[tile * c.live.size + row.slot]; };
+  const auto partial = [&](int tile) { return p.tiles.partials[p.index(tile)]; };
   const float label_logit = c.label_logits[row.slot], usual = fmaxf(label_logit, kLeastBase);
 
   PartialSoftmax own{usual, 0};
-  for (int tile = threadIdx.x; tile < p.tiles; tile += kThreads) {
+  for (int tile = threadIdx.x; tile < p.tile_count; tile += kThreads) {
     const PartialSoftmax next = partial(tile);
     const float base = fmaxf(own.base, next.base);
     own = {base, own.sum * expf(own.base - base) + next.sum * expf(next.base - base)};
   }
   Team team(kThreads);
-  const PartialSoftmax others = join(team, own);
-  const float sum = others.sum + expf(label_logit - others.base);
-  row.set_loss(others.base == label_logit ? log1pf(others.sum)
-                                          : (others.base - label_logit) + logf(sum));
+  const RowSoftmax softmax(join(team, own), label_logit);
+  row.set_loss(softmax.loss());
+  if (c.tokens.statistics) join_statistics(p, row, team, softmax);
   if (!c.wants_gradient) return;
 
   // A power of two, so that it rounds nothing, which brings the row's sum near 1.
-  const float weight = row.weight();
+  const Upstream upstream(c.upstream, row.token());
+  const float weight = row.weight(upstream), sum = softmax.sum();
   const float shrink =
       weight != 0 && fabsf(weight) < kLeastScale * sum ? scalbnf(1, -ilogbf(sum)) : 1;
-  if (others.base != usual || shrink != 1) {
+  if (softmax.base != usual || shrink != 1) {
     map_row<T>(c.logits, row.slot, [&](uint32_t col, float e) {
-      return e * shrink * exponential<T>(partial(p.tile_cols.take(col)).base - others.base);
+      return e * shrink * exponential<T>(partial(p.tile_cols.take(col)).base - softmax.base);
     });
     __syncthreads();
   }
   const SoftCap<T> cap(c.map.cap);
-  const float at_label = -others.sum * shrink * (cap ? cap.slope(label_logit) : 1);
+  const float at_label = upstream.at_label(softmax, saved_peak(c.upstream, row.token())) * shrink *
+                         (cap ? cap.slope(label_logit) : 1);
   const T rounded = from_float<T>(at_label);
   if (threadIdx.x == 0) *c.logits.at<T>(row.slot, c.labels[row.slot]) = rounded;
-  // The label's element is the row's largest, so the scale makes up for its rounding.
-  const float scale =
-      weight / (sum * shrink) * (at_label < -1e-30f ? at_label / to_float(rounded) : 1);
+  // Without a tilt the label's element is the row's largest, so the scale makes up for its
+  // rounding.
+  const bool makes_up = !c.tilts && at_label < -1e-30f;
+  const float scale = weight / (sum * shrink) * (makes_up ? at_label / to_float(rounded) : 1);
   row.set_scale(scale);
   map_row<T>(c.x, row.slot, [&](int, float x) { return x * scale; });
 }
@@ -207,12 +287,11 @@ void finish_logits(const LossChunk& chunk, const Stream& stream) {
   });
 }
 
-void finish_exponentials(const LossChunk& chunk, const PartialSoftmax* partials, int tile_cols,
-                         const Stream& stream) {
-  const int tiles = ceil_div(chunk.weight.rows, tile_cols);
+void finish_exponentials(const LossChunk& chunk, const SoftmaxTiles& tiles, const Stream& stream) {
+  const int count = ceil_div(chunk.weight.rows, tiles.cols);
   const bool half = chunk.x.dtype == DType::kFloat16;
   launch(half ? finish_exponentials_kernel<fp16> : finish_exponentials_kernel<bf16>,
-         {chunk, partials, tiles, Divisor(tile_cols)}, {chunk.live.size, kThreads}, stream);
+         {chunk, tiles, count, Divisor(tiles.cols)}, {chunk.live.size, kThreads}, stream);
 }
 
 }  // namespace xops::rowwise

@@ -3,9 +3,8 @@
 #include <cassert>
 
 #include "common/launch.cuh"
-#include "common/softmax.cuh"
 #include "rowwise/access.cuh"
-#include "rowwise/loss.h"
+#include "rowwise/loss_row.cuh"
 #include "rowwise/team.cuh"
 
 namespace xops::rowwise {
@@ -39,7 +38,12 @@ __global__ void __launch_bounds__(kLoneBlock) sort_kernel(const SortParams p) {
     so_far += __syncthreads_count(labelled);
     if (token >= tokens.count) continue;
     tokens.in_slot[labelled ? before : tokens.count - 1 - (token - before)] = token;
-    if (!labelled) tokens.losses[token] = 0;
+    if (labelled) continue;
+    tokens.losses[token] = 0;
+    if (!tokens.statistics) continue;
+#pragma unroll
+    for (float* field : tokens.statistics.fields) field[token] = 0;
+    tokens.statistics.top_tokens[token] = 0;
   }
   if (threadIdx.x == 0) *tokens.labelled = so_far;
 }
@@ -78,6 +82,7 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const LossChunk c) {
   const float logit = (dot + (c.bias ? to_float(*c.bias.at<T>(0, label)) : 0)) * c.map.scale;
   const SoftCap<T> cap(c.map.cap);
   c.label_logits[slot] = cap ? cap(logit) : logit;
+  if (c.tilts) c.tilts[slot] = Upstream(c.upstream, token).tilt(saved_peak(c.upstream, token));
 }
 
 struct ScatterParams {

@@ -31,6 +31,13 @@ class Team {
     return reduce({value, 0}, [](float2 a, float2 b) { return float2{fmaxf(a.x, b.x), 0}; }).x;
   }
 
+  __device__ __forceinline__ int least(int value) {
+    const auto join = [](float2 a, float2 b) {
+      return __float_as_int(a.x) < __float_as_int(b.x) ? a : b;
+    };
+    return __float_as_int(reduce({__int_as_float(value), 0}, join).x);
+  }
+
   const int size, index, member;
 
  private:

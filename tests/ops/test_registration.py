@@ -45,6 +45,8 @@ def test_gated_mlp_forward(device, ranks, planes):
     made = Adapted("swiglu", ranks).inputs(device, t=(3, 8), h=77, trained=())
     inputs, lora = base_and_adapters(made)
     torch.library.opcheck(ops.gated_mlp_forward, (*inputs, 0, planes, *lora))
+    if planes:
+        torch.library.opcheck(ops.gated_mlp_hidden, (*inputs, 0, planes, *lora))
 
 
 @each_case
@@ -104,6 +106,17 @@ def test_cross_entropy(device, dtype, reduction, wanted, in_float):
     torch.library.opcheck(ops.cross_entropy_forward, (*inputs, None, *settings))
 
 
+@pytest.mark.parametrize(("wanted", "in_float"), [(0, 0), (7, 0), (3, 2)])
+def test_log_probs(device, dtype, wanted, in_float):
+    inputs = loss_inputs(device, dtype, t=(3, 8), trained=()).values()
+    settings = (-100, 1.0, 0.0, wanted, in_float, 1 << 20)
+    torch.library.opcheck(ops.log_probs_forward, (*inputs, *settings))
+    if wanted:
+        *upstream, _, top_logit, depth = ops.log_probs_forward(*inputs, *settings)[:6]
+        args = (*inputs, *upstream, top_logit, depth, *settings)
+        torch.library.opcheck(ops.log_probs_backward, args)
+
+
 @pytest.mark.parametrize("in_float", [False, True])
 def test_cross_entropy_weight_gradient(device, dtype, in_float):
     dlogits, rows = (tensor((24, width), device, dtype, grad=False) for width in (341, 40))
@@ -155,6 +168,7 @@ def test_differentiable_ops(device):
     torch.library.opcheck(ops.rope, (*rope_inputs(device).values(), False))
     settings = (-100, 1, 0.0, 1.0, 0.0)
     torch.library.opcheck(ops.linear_cross_entropy, (*loss_inputs(device).values(), *settings))
+    torch.library.opcheck(ops.linear_log_probs, (*loss_inputs(device).values(), -100, 1.0, 0.0))
 
 
 def flops(function, inputs):

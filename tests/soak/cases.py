@@ -28,6 +28,7 @@ from tests.inputs import (
 )
 from tests.lora import Adapted
 from tests.references import (
+    both_log_probs,
     both_losses,
     eager_norm,
     eager_operand_sum,
@@ -42,6 +43,7 @@ from xops.functional import cross_entropy
 from xops.testing import assert_matches
 
 PRODUCTS = (*["mlp"] * 3, *["lora"] * 3, "packed", "sum", "token losses", "reduced loss")
+PRODUCTS += ("log-probs",)
 KINDS = (*PRODUCTS, "mul", "norm", "rope")
 # In a case's largest matrix over all draws; each costs some 400 bytes.
 ELEMENTS = {"cuda": 24_000_000, "cpu": 200_000}
@@ -96,7 +98,7 @@ def draw_case(seed, device):
         """Settled before any result is seen. Few tokens or a low rank leave few free errors."""
         if kind == "reduced loss":
             return draws_for(1)
-        if kind == "token losses":
+        if kind in ("token losses", "log-probs"):
             return draws_for(int(t * (1 - ignored)), *widths)
         if kind == "lora":
             return draws_for(t, *widths, *sum(ranks, ()))
@@ -129,7 +131,7 @@ def draw_case(seed, device):
             return norm_inputs(device, dtype, (t, h), x=layouts[0], residual=layouts[1])
         if kind == "rope":
             return rope_inputs(device, dtype, **rope)
-        if "loss" in kind:
+        if "loss" in kind or kind == "log-probs":
             inputs = loss_inputs(device, dtype, t, d, h, ignored, x=layouts[0], weight=layouts[1])
             inputs["target"][-1].clamp_(min=0)  # the mean of no tokens is NaN
             return inputs
@@ -159,6 +161,7 @@ def draw_case(seed, device):
         "norm": (fused_norm, eager_norm),
         "rope": [functools.partial(f, interleaved=interleaved) for f in (xops.rope, eager_rope)],
         "token losses": both_losses(reduction="none", **loss),
+        "log-probs": both_log_probs(softcap=loss.get("softcap"), temperature=0.8),
         "reduced loss": both_losses(reduction=draw.choice(("mean", "mean", "sum")), **loss),
     }[kind]
     in_16_bits = dtype != torch.float32 or (autocast and kind in PRODUCTS)

@@ -11,6 +11,7 @@ place of WEIGHT, adds three last results, from which `weight_gradient` computes 
 gradient [T, V], the tokens' x [T, D], and the count of leading rows that may be nonzero.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from torch import Tensor
 
 from xops._ops.errors import check_alike, check_has_rows, check_indices, check_shape
 from xops._ops.library import define
+from xops._ops.softmax import Softmax
 from xops._ops.tensors import Maybe, new_padded, wide_dtype, widen
 
 NONE, MEAN, SUM = range(3)  # as in csrc/rowwise/loss.h
@@ -48,7 +50,7 @@ def gradient_dtype(x: Tensor, in_float: int) -> torch.dtype:
     return torch.float32 if in_float or x.dtype == torch.float16 else x.dtype
 
 
-def _new_grads(inputs: tuple[Any, ...], wanted: int, in_float: int) -> dict[int, Tensor]:
+def new_grads(inputs: tuple[Any, ...], wanted: int, in_float: int) -> dict[int, Tensor]:
     return {
         bit: tensor.new_empty(tensor.shape, dtype=gradient_dtype(inputs[0], in_float & bit))
         for bit, tensor in zip(BITS, inputs, strict=True)
@@ -64,13 +66,15 @@ def _new_factors(x: Tensor, weight: Tensor, target: Tensor, wanted: int) -> list
     return [*matrices, x.new_empty((), dtype=torch.int32)]
 
 
-def _forward(
+def in_chunks(
     x: Tensor, weight: Tensor, bias: Maybe, target: Tensor, dlosses: Maybe,
     ignore_index: int, reduction: int, smoothing: float, scale: float, softcap: float,
     wanted: int, in_float: int, workspace: int,
+    *, visit: Callable[[slice, Softmax], Maybe] | None = None,
 ) -> list[Tensor]:  # fmt: skip
+    """The reference kernel. `visit` sees each chunk, and may add to its logits' gradient."""
     (v, d), tokens, wide = weight.shape, target.numel(), wide_dtype(x)
-    grads = _new_grads((x, weight, bias), wanted, in_float)
+    grads = new_grads((x, weight, bias), wanted, in_float)
     totals = {bit: torch.zeros_like(grads[bit], dtype=wide) for bit in grads.keys() - {X}}
     rows, labels = x.reshape(tokens, d), target.reshape(tokens)
     labelled = labels != ignore_index
@@ -88,19 +92,23 @@ def _forward(
     losses = x.new_empty(target.shape, dtype=wide)
     wide_weight = widen(weight) if wanted & X else weight
 
-    # Up to four wide matrices of logits are alive at once.
-    chunk = max(1, workspace // max(1, 4 * wide.itemsize * min(v, MOST_COUNTED_WORDS)))
+    # Up to five wide matrices of logits are alive at once.
+    chunk = max(1, workspace // max(1, 5 * wide.itemsize * min(v, MOST_COUNTED_WORDS)))
     for part in (slice(first, first + chunk) for first in range(0, tokens, chunk)):
         z = logits(rows[part], weight, bias, scale, softcap)
         losses.view(tokens)[part] = F.cross_entropy(
             z, labels[part], ignore_index=ignore_index, reduction="none", label_smoothing=smoothing
         )
+        if not (wanted or visit):
+            continue
+        softmax = Softmax(z, labels[part], ignore_index)
+        addend = visit(part, softmax) if visit else None
         if not wanted:
             continue
-        dz = z.softmax(1).sub_(smoothing / v)
-        columns = (labels[part] * labelled[part])[:, None]
-        dz.scatter_add_(1, columns, dz.new_full(columns.shape, smoothing - 1))
-        dz *= weights[part, None]
+        dz = softmax.loss_gradient(smoothing).mul_(weights[part, None])
+        if addend is not None:
+            dz.add_(addend, alpha=scale)
+        del softmax, addend
         if softcap:
             dz *= 1 - (z / softcap).square_()
         if wanted & X:
@@ -121,17 +129,17 @@ def _forward(
     return [losses, factor, *grads.values(), *factors]
 
 
-def _fake_forward(
+def fake_forward(
     x: Tensor, weight: Tensor, bias: Maybe, target: Tensor, dlosses: Maybe,
     ignore_index: int, reduction: int, smoothing: float, scale: float, softcap: float,
     wanted: int, in_float: int, workspace: int,
 ) -> list[Tensor]:  # fmt: skip
     loss = x.new_empty(target.shape if reduction == NONE else (), dtype=wide_dtype(x))
-    grads = _new_grads((x, weight, bias), wanted, in_float)
+    grads = new_grads((x, weight, bias), wanted, in_float)
     return [loss, loss.new_empty(()), *grads.values(), *_new_factors(x, weight, target, wanted)]
 
 
-def _flops(x: Tensor, weight: Tensor, bias: Maybe, target: Tensor, *settings: Any) -> int:
+def flops(x: Tensor, weight: Tensor, bias: Maybe, target: Tensor, *settings: Any) -> int:
     """For all tokens, since a formula cannot see which are ignored."""
     *_, wanted, _in_float, _workspace = settings
     return 2 * target.numel() * weight.numel() * (1 + bool(wanted & X) + bool(wanted & WEIGHT))
@@ -141,9 +149,9 @@ forward = define(
     "cross_entropy_forward(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? dlosses, "
     "int ignore_index, int reduction, float smoothing, float scale, float softcap, "
     "int wanted, int in_float, int workspace) -> Tensor[]",
-    reference=_forward,
-    fake=_fake_forward,
-    flops=_flops,
+    reference=in_chunks,
+    fake=fake_forward,
+    flops=flops,
     check=check,
 )
 

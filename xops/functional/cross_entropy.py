@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -45,6 +45,34 @@ def _postpones_weight_gradient(ctx: Any, x: Tensor, weight: Tensor, in_float: in
     return False
 
 
+def plan_gradients(
+    ctx: Any, x: Tensor, weight: Tensor, wanted: int, in_float: int
+) -> tuple[int, int]:
+    """For a forward that computes its gradients at once: the op's `wanted` and `in_float`."""
+    if wanted & WEIGHT and _postpones_weight_gradient(ctx, x, weight, in_float):
+        wanted += WEIGHT_LATER - WEIGHT
+    ctx.wanted, ctx.in_float = wanted, in_float
+    ctx.owns_saved, ctx.claimed = owns_saved(x), False
+    return wanted, in_float
+
+
+def finish_gradients(ctx: Any, saved: Sequence[Tensor], dloss: Tensor) -> tuple[Maybe, ...]:
+    """For its backward. `saved` is what the op returned after the loss."""
+    factor, *grads = saved
+    new = []
+    if ctx.wanted & WEIGHT_LATER:
+        *grads, dlogits, rows, count = grads
+        new.append(ops.weight_gradient(dlogits, rows, count, bool(ctx.in_float & WEIGHT)))
+    if claim_saved(ctx):
+        scale_in_place(grads + new, factor, dloss)
+    else:
+        grads = grads and scale(grads, factor, dloss)
+        if new:
+            scale_in_place(new, factor, dloss)
+    place = 1 if ctx.wanted & X else 0
+    return spread(grads[:place] + new + grads[place:], ctx.needs_input_grad)
+
+
 class _ReducedLoss(torch.autograd.Function):
     """The forward computes the gradients, and the backward scales them."""
 
@@ -52,33 +80,16 @@ class _ReducedLoss(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Maybe, *rest: Any) -> Any:
         target, *settings = rest
         inputs = autocast_inputs((x, weight, bias))
-        wanted, in_float = gradient_bits((x, weight, bias), inputs, ctx.needs_input_grad)
-        if wanted & WEIGHT and _postpones_weight_gradient(ctx, inputs[0], weight, in_float):
-            wanted += WEIGHT_LATER - WEIGHT
-        ctx.wanted, ctx.in_float = wanted, in_float
-        loss, *saved = ops.forward(
-            *inputs, target, None, *settings, wanted, in_float, WORKSPACE_BYTES
-        )
+        bits = gradient_bits((x, weight, bias), inputs, ctx.needs_input_grad)
+        bits = plan_gradients(ctx, inputs[0], weight, *bits)
+        loss, *saved = ops.forward(*inputs, target, None, *settings, *bits, WORKSPACE_BYTES)
         ctx.save_for_backward(*saved)
-        ctx.owns_saved, ctx.claimed = owns_saved(loss), False
         return loss
 
     @staticmethod
     def backward(ctx: Any, dloss: Tensor) -> tuple[Maybe, ...]:
         refuse_double_backward()
-        factor, *grads = ctx.saved_tensors
-        new = []
-        if ctx.wanted & WEIGHT_LATER:
-            *grads, dlogits, rows, count = grads
-            new.append(ops.weight_gradient(dlogits, rows, count, bool(ctx.in_float & WEIGHT)))
-        if claim_saved(ctx):
-            scale_in_place(grads + new, factor, dloss)
-        else:
-            grads = grads and scale(grads, factor, dloss)
-            if new:
-                scale_in_place(new, factor, dloss)
-        place = 1 if ctx.wanted & X else 0
-        return spread(grads[:place] + new + grads[place:], ctx.needs_input_grad)
+        return finish_gradients(ctx, ctx.saved_tensors, dloss)
 
 
 class _TokenLosses(torch.autograd.Function):
@@ -142,6 +153,14 @@ _linear_cross_entropy = differentiable(
 )
 
 
+def check_settings(ignore_index: int, logit_scale: float, softcap: float | None) -> None:
+    cap = 1.0 if softcap is None else softcap
+    if not (type(logit_scale) is type(cap) is float and type(ignore_index) is int):
+        check_numbers({"ignore_index": ignore_index, "logit_scale": logit_scale, "softcap": cap})
+    if not 0 < cap < math.inf:
+        raise ValueError(f"softcap is {softcap}, expected a positive, finite number or None")
+
+
 def linear_cross_entropy(
     x: Tensor,
     weight: Tensor,
@@ -172,17 +191,11 @@ def linear_cross_entropy(
     """
     if reduction not in REDUCTIONS:
         raise ValueError(f'reduction is {reduction!r}, expected "mean", "sum" or "none"')
-    cap = 1.0 if softcap is None else softcap
-    if not (
-        type(label_smoothing) is type(logit_scale) is type(cap) is float
-        and type(ignore_index) is int
-    ):
-        numbers = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
-        check_numbers(numbers | {"logit_scale": logit_scale, "softcap": cap})
+    check_settings(ignore_index, logit_scale, softcap)
+    if type(label_smoothing) is not float:
+        check_numbers({"label_smoothing": label_smoothing})
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing is {label_smoothing}, expected 0 to 1")
-    if softcap is not None and not 0 < softcap < math.inf:
-        raise ValueError(f"softcap is {softcap}, expected a positive, finite number or None")
     settings = (REDUCTIONS.index(reduction), label_smoothing, logit_scale, softcap or 0.0)
     loss: Tensor = _linear_cross_entropy(x, weight, bias, target, ignore_index, *settings)
     return loss

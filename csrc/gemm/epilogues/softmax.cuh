@@ -10,13 +10,23 @@
 
 namespace xops::gemm {
 
-template <class T, class Config>
-class Epilogue<SoftmaxArgs, T, void, Config> {
+template <class T, class Variant, class Config>
+class Epilogue<SoftmaxArgs, T, Variant, Config> {
+  static constexpr bool kStatistics = std::is_same_v<Variant, WithStatistics>;
+  static constexpr bool kTilted = std::is_same_v<Variant, WithTilt>;
+
   using Out = Slot<128>;
   using Block = float[Config::kN / 2];  // value i lies in the lower of a thread's two rows if i & 2
 
   // Up to e^40, sums over any vocabulary and their reciprocals stay far inside bf16's range.
   static constexpr float kHeadroom = 40;
+
+  // What a thread knows of one of its two rows of a block.
+  struct Row {
+    PartialSoftmax softmax{kLeastBase, 0};
+    PartialStatistics statistics{kLeastBase, 0, 0, 0};
+    Tilt tilt;
+  };
 
  public:
   static constexpr int kProblems = 1;
@@ -34,6 +44,8 @@ class Epilogue<SoftmaxArgs, T, void, Config> {
     const int* labels;
     const float* label_logits;
     PartialSoftmax* partials;
+    PartialStatistics* statistics;
+    const Tilt* tilts;
     int vocabulary;
 
     void set(const SoftmaxArgs& args, Setup& setup) {
@@ -45,6 +57,8 @@ class Epilogue<SoftmaxArgs, T, void, Config> {
       labels = args.labels;
       label_logits = args.label_logits;
       partials = args.partials;
+      statistics = args.statistics;
+      tilts = args.tilts;
       vocabulary = args.weight.rows;
     }
   };
@@ -57,6 +71,7 @@ class Epilogue<SoftmaxArgs, T, void, Config> {
     const int row = tile.row + lane_index() / 16 * 64 + lane_index() % 16;
     label_ = row < p.extent.live.size ? p.labels[row] : 0;
     label_logit_ = row < p.extent.live.size ? p.label_logits[row] : 0;
+    if (kTilted) tilt_ = row < p.extent.live.size ? p.tilts[row] : Tilt{};
   }
 
   __device__ __forceinline__ void finish(const Params& p, const WarpTile& tile,
@@ -72,18 +87,24 @@ class Epilogue<SoftmaxArgs, T, void, Config> {
       Block& z = acc.values[m];
       if (p.map.scale != 1) for_each(z, [&](float& value, int) { value *= p.map.scale; });
       if (cap) for_each(z, [&](float& value, int) { value = cap(value); });
+      Row rows[2];
+      if (kStatistics) at_edge ? add_up<true>(p, tile, z, rows) : add_up<false>(p, tile, z, rows);
       if (masks) mask(p, tile, m, z);
 
-      PartialSoftmax rows[2] = {{kLeastBase, 0}, {kLeastBase, 0}};
       for_each(z, [&](float value, int i) {
-        rows[i / 2 % 2].base = fmaxf(rows[i / 2 % 2].base, value);
+        float& top = rows[i / 2 % 2].statistics.top;
+        top = fmaxf(top, value);
       });
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        const float largest = across_row(rows[r].base, fmaxf);
+        const float top = rows[r].statistics.top = across_row(rows[r].statistics.top, fmaxf);
         const float usual = fmaxf(of_row(label_logit_, m, r), kLeastBase);
-        rows[r].base = largest > usual + kHeadroom ? largest : usual;
+        rows[r].softmax.base = top > usual + kHeadroom ? top : usual;
+        if (!kTilted) continue;
+        rows[r].tilt = {of_row(tilt_.offset, m, r), of_row(tilt_.slope, m, r),
+                        of_row(tilt_.top, m, r)};
       }
+      if (kStatistics) find_tops(tile, z, rows);
 #pragma unroll
       for (int col = 0; col < Config::kN; col += 64) {
         Fragment<64> fragment;
@@ -108,51 +129,97 @@ class Epilogue<SoftmaxArgs, T, void, Config> {
     return __shfl_sync(~0u, kept, 16 * m + 8 * r + lane_index() / 4);
   }
 
-  template <class Join>
-  static __device__ __forceinline__ float across_row(float value, Join join) {
+  template <class Value, class Join>
+  static __device__ __forceinline__ Value across_row(Value value, Join join) {
     value = join(value, __shfl_xor_sync(~0u, value, 1));
     return join(value, __shfl_xor_sync(~0u, value, 2));
+  }
+
+  static __device__ __forceinline__ float row_sum(float value) {
+    return across_row(value, [](float a, float b) { return a + b; });
+  }
+
+  // Value i lies in the column first_column() + offset_of(i).
+  static __device__ __forceinline__ int first_column(const WarpTile& tile) {
+    return tile.col + lane_index() % 4 * 2;
+  }
+  static __device__ __forceinline__ int offset_of(int i) { return i / 4 * 8 + i % 2; }
+
+  // A tile at the edge reaches into its neighbour, or beyond the vocabulary.
+  static __device__ __forceinline__ bool owns(const Params& p, const WarpTile& tile, int i) {
+    const int col = first_column(tile);
+    return offset_of(i) >= tile.first_col - col && offset_of(i) < p.vocabulary - col;
   }
 
   // Takes out each row's label, and the columns that the tile does not own.
   __device__ __forceinline__ void mask(const Params& p, const WarpTile& tile, int m,
                                        Block& z) const {
-    const int col = tile.col + lane_index() % 4 * 2;
+    const int col = first_column(tile);
     const int labels[] = {of_row(label_, m, 0) - col, of_row(label_, m, 1) - col};
-    const int begin = tile.first_col - col, end = p.vocabulary - col;
     for_each(z, [&](float& value, int i) {
-      const int offset = i / 4 * 8 + i % 2;
-      if (offset == labels[i / 2 % 2] || offset < begin || offset >= end) value = -INFINITY;
+      if (offset_of(i) == labels[i / 2 % 2] || !owns(p, tile, i)) value = -INFINITY;
     });
+  }
+
+  template <bool AtEdge>
+  static __device__ __forceinline__ void add_up(const Params& p, const WarpTile& tile, Block& z,
+                                                Row (&rows)[2]) {
+    for_each(z, [&](float value, int i) {
+      if (!AtEdge || owns(p, tile, i)) rows[i / 2 % 2].statistics.total += value;
+    });
+  }
+
+  static __device__ __forceinline__ void find_tops(const WarpTile& tile, const Block& z,
+                                                   Row (&rows)[2]) {
+    int offsets[2] = {Config::kN, Config::kN};
+#pragma unroll
+    for (int i = Config::kN / 2 - 1; i >= 0; --i) {
+      if (z[i] == rows[i / 2 % 2].statistics.top) offsets[i / 2 % 2] = offset_of(i);
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      rows[r].statistics.token =
+          across_row(first_column(tile) + offsets[r], [](int a, int b) { return min(a, b); });
+    }
   }
 
   template <bool Capped>
   static __device__ __forceinline__ void exponentiate(const float* z, const SoftCap<T>& cap,
-                                                      PartialSoftmax (&rows)[2],
-                                                      Fragment<64>& fragment) {
+                                                      Row (&rows)[2], Fragment<64>& fragment) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
+      Row& row = rows[i % 2];
       float pair[2];
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
-        pair[j] = exponential<T>(z[2 * i + j] - rows[i % 2].base);
-        rows[i % 2].sum += pair[j];
+        const float logit = z[2 * i + j];
+        pair[j] = exponential<T>(logit - row.softmax.base);
+        row.softmax.sum += pair[j];
+        if (kStatistics) row.statistics.moment += pair[j] * below(row.statistics.top, logit);
+        if (kTilted) pair[j] *= tilted(row.tilt, logit);
         // A masked value is minus infinity, and so is its slope.
-        if (Capped) pair[j] *= fmaxf(cap.slope(z[2 * i + j]), 0);
+        if (Capped) pair[j] *= fmaxf(cap.slope(logit), 0);
       }
       fragment[i] = pack<T>(pair[0], pair[1]);
     }
   }
 
   static __device__ __forceinline__ void store_partials(const Params& p, const WarpTile& tile,
-                                                        PartialSoftmax (&rows)[2]) {
+                                                        Row (&rows)[2]) {
     const int size = p.extent.live.size;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      rows[r].sum = across_row(rows[r].sum, [](float a, float b) { return a + b; });
+      auto& [softmax, statistics, tilt] = rows[r];
+      softmax.sum = row_sum(softmax.sum);
+      if (kStatistics) {
+        statistics.total = row_sum(statistics.total);
+        statistics.moment = row_sum(statistics.moment);
+      }
       const int row = tile.row + 8 * r + lane_index() / 4;
-      if (lane_index() % 4 == 0 && row >= tile.first_row && row < size)
-        p.partials[int64_t{tile.first_col / Config::kN} * size + row] = rows[r];
+      if (lane_index() % 4 != 0 || row < tile.first_row || row >= size) continue;
+      const int64_t index = int64_t{tile.first_col / Config::kN} * size + row;
+      p.partials[index] = softmax;
+      if (kStatistics) p.statistics[index] = statistics;
     }
   }
 
@@ -160,6 +227,7 @@ class Epilogue<SoftmaxArgs, T, void, Config> {
   Bias<T, Config::kN> bias_;
   int label_;
   float label_logit_;
+  Tilt tilt_;
 };
 
 }  // namespace xops::gemm
