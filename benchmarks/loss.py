@@ -53,15 +53,20 @@ def products(x: Tensor, weight: Tensor) -> dict[str, Job]:
     return {"inference": lambda _: lambda: run(False), "both": lambda _: lambda: run(True)}
 
 
-def jobs(size: Shape, args: argparse.Namespace, name: str) -> dict[str, Job]:
-    (t, d, v), dtype = size, PRECISIONS[args.precision][0]
+def draw(size: Shape, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """x, the weight and the target."""
+    t, d, v = size
     torch.manual_seed(0)
     x = torch.randn(t, d, device=runner.DEVICE, dtype=dtype)
     weight = torch.randn(v, d, device=runner.DEVICE, dtype=dtype).mul_(d**-0.5)
+    return x, weight, torch.randint(v, (t,), device=runner.DEVICE)
+
+
+def jobs(size: Shape, args: argparse.Namespace, name: str) -> dict[str, Job]:
+    x, weight, target = draw(size, PRECISIONS[args.precision][0])
     if name == "gemms":
         return products(x, weight)
-    target = torch.randint(v, (t,), device=runner.DEVICE)
-    target[torch.randperm(t)[: round(t * args.ignored)]] = -100
+    target[torch.randperm(len(x))[: round(len(x) * args.ignored)]] = -100
     options = {"label_smoothing": args.label_smoothing, "softcap": args.softcap}
     inputs = (x.requires_grad_(), weight.requires_grad_(not args.frozen), target)
     return runner.whole_passes(contender(name, options), inputs)

@@ -30,7 +30,10 @@ DECODERS = {  # the family, the usual batch, and _SIZES
     "smollm2-1.7b": ("llama", 4, (49152, 2048, 8192, 24, 32, 32)),
     "qwen2.5-0.5b": ("qwen2", 4, (151936, 896, 4864, 24, 14, 2)),
     "llama-3.2-3b": ("llama", 4, (128256, 3072, 8192, 28, 24, 8)),
+    "qwen3-1.7b": ("qwen3", 4, (151936, 2048, 6144, 28, 16, 8)),
+    "llama-3.1-8b": ("llama", 4, (128256, 4096, 14336, 32, 32, 8)),
 }
+USUAL = tuple(DECODERS)[:4]
 DINOV2, GEMMA3 = "dinov2-giant", "gemma-3-4b"
 _GEMMA3_TEXT = (262208, 2560, 10240, 34, 8, 4)
 _GEMMA3_VISION = {"hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16}
@@ -51,7 +54,7 @@ def build(name: str, layers: int | None) -> Any:
         options = {"text_config": text, "vision_config": _GEMMA3_VISION}
     else:
         (family, _, sizes), auto = DECODERS[name], "AutoModelForCausalLM"
-        options = dict(zip(_SIZES, sizes, strict=True), tie_word_embeddings=True)
+        options = dict(zip(_SIZES, sizes, strict=True), tie_word_embeddings="8b" not in name)
     if layers and name != GEMMA3:
         options["num_hidden_layers"] = layers
     config = transformers.AutoConfig.for_model(family, **options)
@@ -80,11 +83,11 @@ def with_liger(model: Any) -> Callable[[], Any]:
     return context
 
 
-def compile_parts(model: Any) -> None:
+def compile_parts(model: Any, dynamic: bool | None = None) -> None:
     """Each layer, and the loss."""
     for module in model.modules():
         if isinstance(module, transformers.GradientCheckpointingLayer):
-            module.compile()
+            module.compile(dynamic=dynamic)
     if hasattr(model, "lm_head"):
         model.loss_function = torch.compile(model.loss_function)
 
@@ -160,7 +163,7 @@ def main() -> None:
     if args.rank and DINOV2 in (args.model or ()):
         parser.error("--rank is for the language models")
     workloads = []
-    for name in args.model or (DECODERS if args.rank else (*DECODERS, DINOV2)):
+    for name in args.model or (USUAL if args.rank else (*USUAL, DINOV2)):
         sizes: list[int] = [*(args.shape or [BATCHES[name]]), 2048]
         batch, length = sizes[:2]
         passes = tuple(step for step in args.passes if name != DINOV2 or step == "both")

@@ -4,8 +4,8 @@ import importlib.util
 
 import torch
 
-PEERS = ("eager", "compile", "liger", "quack", "axolotl")
-_PACKAGES = {"liger": "liger_kernel", "quack": "quack", "axolotl": "axolotl"}
+PEERS = ("eager", "compile", "liger", "quack", "axolotl", "trl")
+_PACKAGES = {"liger": "liger_kernel", "quack": "quack", "axolotl": "axolotl", "trl": "trl"}
 
 
 def installed(name: str) -> bool:

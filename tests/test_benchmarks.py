@@ -61,6 +61,12 @@ def test_row_contenders_compute_the_same_gradients(text):
     [
         ("rows", "--shape rms_norm:8x32 --contenders xops eager", "TB/s"),
         ("loss", "--shape 8x16x41 --ignored 0.5 --contenders xops eager gemms", "8x16x41 bf16"),
+        ("log_probs", "--shape 8x16x41 --contenders xops eager", "8x16x41"),
+        (
+            "trainers",
+            "--trainer sft dpo grpo --model smollm2-135m --layers 1 --shape 4x12 --contenders xops",
+            "grpo smollm2-135m",
+        ),
         ("lora", "--shape 8x16x40 --dropout 0.1 --contenders xops eager gemms", "r16 p0.1"),
         (
             "models",

@@ -13,6 +13,6 @@ def test_the_sanitizers_workload():
 
 
 def test_the_installed_libraries_code_is_already_recorded():
-    for name in ("bitsandbytes", "peft", "timm", "transformers"):
+    for name in ("bitsandbytes", "peft", "timm", "transformers", "trl"):
         pytest.importorskip(name, reason=f"needs {name}")
     assert not run_python("-m", "tests.patching.record").stdout

@@ -96,13 +96,21 @@ def gradients(model):
     return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
 
 
+def at_real_tokens(x, inputs):
+    """With zeros for the padding, where no result is defined."""
+    mask = inputs.get("attention_mask")
+    is_padded = mask is not None and mask.shape == x.shape[:2]
+    return x.where(mask.bool()[..., None], 0) if is_padded else x
+
+
 def train_step(model, inputs, autocast=None):
-    """The loss, the logits and every gradient."""
+    """The loss, the logits of the real tokens and every gradient."""
     model.zero_grad()
     with torch.autocast(model.device.type, autocast, enabled=autocast is not None):
         outputs = model(**inputs)
     outputs.loss.backward()
-    return {"loss": outputs.loss.detach(), "logits": outputs.logits.detach(), **gradients(model)}
+    logits = at_real_tokens(outputs.logits.detach(), inputs)
+    return {"loss": outputs.loss.detach(), "logits": logits, **gradients(model)}
 
 
 def assert_same(actual, expected):

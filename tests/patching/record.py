@@ -1,9 +1,9 @@
-"""Adds the code of the installed PEFT and bitsandbytes to xops/patching/known_code.txt.
+"""Adds the code of the installed libraries to xops/patching/known_code.txt.
 
     python -m tests.patching.record
 
 It prints each function that it adds. Keep an entry only once you have compared that with
-xops/patching/layers.py, and the tests of this folder pass.
+xops/patching/layers.py or xops/patching/trainers/, and the tests of this folder pass.
 """
 
 import importlib.metadata
@@ -12,13 +12,29 @@ import pkgutil
 
 from xops.patching.fingerprint import KNOWN_CODE, fingerprint
 from xops.patching.layers import CLASSES
+from xops.patching.trainers import trainer, trl_head
+
+
+def codes():
+    """Each with its name in the file, and its package."""
+    from transformers.trainer_pt_utils import LabelSmoother
+    from trl.trainer import utils
+
+    from tests.patching.models import causal_lm
+
+    for path, name in CLASSES.items():
+        yield pkgutil.resolve_name(path).forward.__code__, name, path.partition(".")[0]
+    yield LabelSmoother.__call__.__code__, trainer.SMOOTHER, "transformers"
+    utils.add_fused_lm_head(model := causal_lm())
+    yield trl_head.head_of(model).__code__, trl_head.FORWARD, "trl"
+    yield getattr(utils, trl_head.PROJECTION).forward.__code__, trl_head.LOG_PROBS, "trl"
+
 
 if __name__ == "__main__":
-    for path, name in CLASSES.items():
-        forward, package = pkgutil.resolve_name(path).forward, path.partition(".")[0]
-        code = fingerprint(forward)
-        assert code, f"cannot read the code of {path}"
-        if code not in KNOWN_CODE.read_text():
-            print(f"# {path}\n{inspect.getsource(forward)}")
+    for code, name, package in codes():
+        mark = fingerprint(code)
+        assert mark, f"cannot read the code of {name}"
+        if mark not in KNOWN_CODE.read_text():
+            print(f"# {name}\n{inspect.getsource(code)}")
             with KNOWN_CODE.open("a") as file:
-                print(code, name, package, importlib.metadata.version(package), file=file)
+                print(mark, name, package, importlib.metadata.version(package), file=file)

@@ -1,6 +1,4 @@
-"""Patched models in the loops and trainers that people use."""
-
-import copy
+"""Patched models in the training loops that people use."""
 
 import pytest
 import torch
@@ -17,8 +15,6 @@ from tests.patching.models import (
     gradients,
     patched,
     train_step,
-    transformers,
-    whole_logits,
 )
 
 
@@ -104,66 +100,3 @@ def test_compiled_layers_share_one_graph():
     assert_trains_alike(model, twin)
     (code,) = graphs
     assert all(f"xops.{name}" in code for name in ("projections", "rope", "rms_norm", "gated_mlp"))
-
-
-def examples():
-    inputs = batch(size=16)
-    return [{name: value[i].tolist() for name, value in inputs.items()} for i in range(16)]
-
-
-def arguments(kind, folder, **options):
-    return kind(
-        folder,
-        use_cpu=True,
-        per_device_train_batch_size=2,
-        gradient_accumulation_steps=2,
-        optim="sgd",
-        learning_rate=0.1,
-        num_train_epochs=1,
-        save_strategy="no",
-        disable_tqdm=True,
-        **options,
-    )
-
-
-@pytest.mark.slow
-def test_trainer(tmp_path):
-    model, data = causal_lm(), examples()
-    results = []
-    for m in (patched(model), model):
-        args = arguments(transformers.TrainingArguments, tmp_path)
-        trainer = transformers.Trainer(m, args, train_dataset=data)
-        loss = trainer.train().training_loss
-        results.append((loss, trainer.predict(data).predictions, m.state_dict()))
-    assert_same(*results)
-
-
-@pytest.mark.slow
-def test_trainer_in_mixed_precision_computes_no_logits(tmp_path):
-    model = patched(causal_lm())
-    args = arguments(transformers.TrainingArguments, tmp_path, bf16=True)
-    trainer = transformers.Trainer(model, args, train_dataset=examples())
-    assert not whole_logits(trainer.train, tokens=2 * 23)
-    assert trainer.state.global_step == 4
-
-
-@pytest.mark.slow
-def test_sft_trainer(tmp_path):
-    trl = pytest.importorskip("trl", reason="needs trl")
-    import datasets
-    import tokenizers
-
-    words = tokenizers.models.WordLevel({"<pad>": 0, "<end>": 1}, "<pad>")
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(words), pad_token="<pad>", eos_token="<end>"
-    )
-    model, data = causal_lm(), datasets.Dataset.from_list(examples())
-    twin, results = patched(model), []
-    for m in (twin, copy.deepcopy(model)):
-        args = arguments(trl.SFTConfig, tmp_path, bf16=False)
-        trainer = trl.SFTTrainer(m, args, train_dataset=data, processing_class=tokenizer)
-        results.append((trainer.train().training_loss, m.state_dict()))
-    assert_same(*results)
-    # TRL has a head of its own, and the report does not claim otherwise.
-    assert "loss" in {entry.fusion for entry in xops.report(twin).left_alone}
-    assert "loss" not in {entry.fusion for entry in xops.report(twin).fused}

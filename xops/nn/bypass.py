@@ -40,7 +40,7 @@ def loss_obstacle() -> str | None:
     return None if F.linear is _USUAL_LINEAR and F.cross_entropy is _CROSS_ENTROPY else _REPLACED
 
 
-def _has_global_hooks() -> bool:
+def has_global_hooks() -> bool:
     return bool(
         _global_forward_hooks
         or _global_forward_pre_hooks
@@ -68,7 +68,7 @@ def pytorch_is_usual() -> bool:
         and Dropout.forward is _DROPOUT
         and F.dropout is _USUAL_DROPOUT
         and Linear.__call__ is Identity.__call__ is Dropout.__call__ is Module.__call__
-        and not _has_global_hooks()
+        and not has_global_hooks()
     )
 
 
@@ -77,7 +77,7 @@ def is_bare(state: dict[str, Any]) -> bool:
     return not ("forward" in state or _has_own_hooks(state))
 
 
-def _only_moves_inputs(module: Any) -> bool:
+def only_moves_inputs(module: Any) -> bool:
     """For a forward on the instance, as `device_map` leaves it unless it offloads weights."""
     forward, hook = module.__dict__["forward"], module.__dict__.get("_hf_hook")
     if type(hook).__name__ == "AlignDevicesHook" and type(forward) is functools.partial:
@@ -91,11 +91,11 @@ def _only_moves_inputs(module: Any) -> bool:
 
 def call_obstacle(module: nn.Module) -> str | None:
     """What calling the module does beside its class's forward, for an input on its device."""
-    if "forward" in module.__dict__ and not _only_moves_inputs(module):
+    if "forward" in module.__dict__ and not only_moves_inputs(module):
         return "has a forward of its own"
     if type(module).__call__ is not Module.__call__:
         return "has a __call__ of its own"
-    return "has hooks" if _has_own_hooks(module.__dict__) or _has_global_hooks() else None
+    return "has hooks" if _has_own_hooks(module.__dict__) or has_global_hooks() else None
 
 
 def replacement_obstacle(layer: nn.Module) -> str | None:

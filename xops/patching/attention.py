@@ -11,9 +11,10 @@ from xops.nn.bypass import call_obstacle
 from xops.patching import rotary
 from xops.patching.fusion import SWITCHED_OFF, Fusion, Module, find_by_rewriting
 from xops.patching.layers import Group, is_linear, read_group, read_plain, role_of
+from xops.patching.padding.masks import LazyMask, PackedMask
 from xops.patching.reading.attention_calls import hand_over_calls
 from xops.patching.reading.sandbox import Finding
-from xops.patching.sdpa import with_grouped_heads
+from xops.patching.sdpa import grouping, with_grouped_heads
 
 
 class Attention(Fusion):
@@ -34,7 +35,7 @@ class Attention(Fusion):
         form = self.form(module, forward)
         if isinstance(form, str):
             return {"qkv": form}
-        calls, found = form[1], {}
+        calls, found = form.found, {}
         for role, groups in (("qkv", calls.inputs), ("output", [calls.output])):
             if names := sum(groups, ()):
                 results = [self._read(module, group, role == "output") for group in groups]
@@ -50,7 +51,7 @@ class Attention(Fusion):
         if isinstance(form, str):
             self.count("qkv", form)
             return forward(module, *args, **kwargs)
-        return form[0](module, *args, **kwargs)
+        return form.function(module, *args, **kwargs)
 
     def _project(self, module: Module, names: tuple[str, ...], x: Any, is_output: bool) -> Any:
         role = "output" if is_output else "qkv"
@@ -94,4 +95,8 @@ class Attention(Fusion):
     def attention(
         self, module: Module, attend: Callable[..., Any], q: Any, k: Any, v: Any, mask: Any
     ) -> Callable[..., Any]:
+        if isinstance(mask, PackedMask):
+            return mask.adapt(attend)
+        if isinstance(mask, LazyMask) and mask.sequences is not None:
+            return grouping(attend) or attend
         return attend if mask is None else with_grouped_heads(attend, q, k, v, mask)

@@ -1,7 +1,8 @@
-"""Recognises the code of the adapted and quantised layers that a fusion reads and never calls.
+"""Recognises other libraries' code that xops stands in for and never calls.
 
-Such a layer is fused only if its very forward is listed in known_code.txt. So a subclass, a monkey
-patch or a later release that computes something else runs its own code.
+That is the adapted and quantised layers, TRL's head and Trainer's label smoothing. Each is fused
+only if its very code is listed in known_code.txt. So a subclass, a monkey patch or a later release
+that computes something else runs its own code.
 """
 
 import ast
@@ -10,7 +11,7 @@ import hashlib
 import inspect
 import textwrap
 from pathlib import Path
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from xops.patching.fusion import constant_when_compiled
@@ -43,11 +44,11 @@ def source_fingerprint(source: str) -> str:
     return hashlib.sha256(_spell(tree, tuple(dict.fromkeys(names))).encode()).hexdigest()[:16]
 
 
-def fingerprint(function: Any) -> str | None:
-    """None if the function's source cannot be read. A decorated one has its wrapper's."""
+def fingerprint(code: CodeType) -> str | None:
+    """None if the source cannot be read. A decorated function has its wrapper's code."""
     try:
-        return source_fingerprint(inspect.getsource(function.__code__))
-    except (AttributeError, OSError, SyntaxError, ValueError):
+        return source_fingerprint(inspect.getsource(code))
+    except (OSError, SyntaxError, ValueError):
         return None
 
 
@@ -58,11 +59,14 @@ def _known() -> dict[str | None, str]:
 
 
 @functools.lru_cache(maxsize=64)
-def _remembered(function: FunctionType) -> str | None:
-    return _known().get(fingerprint(function))
+def _remembered(identity: int, code: CodeType) -> str | None:
+    """Equal code can come from different sources, so its identity is a part of the key."""
+    return _known().get(fingerprint(code))
 
 
 @constant_when_compiled
 def recognise(function: Any) -> str | None:
     """The name under which this code is known."""
-    return _remembered(function) if isinstance(function, FunctionType) else None
+    if not isinstance(function, FunctionType):
+        return None
+    return _remembered(id(function.__code__), function.__code__)

@@ -14,8 +14,9 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
+from xops._ops.recorded import is_transformed
 from xops.patching.config import PatchConfig
 from xops.patching.reading.probes import Unsupported
 from xops.patching.reading.rewriting import FUSION, Body, rewritten
@@ -45,6 +46,23 @@ def _note_compiled(patch_id: str, kind: str, role: str, obstacle: str | None) ->
     COMPILED.setdefault((patch_id, kind), set()).add((role, obstacle))
 
 
+@constant_when_compiled
+def _needs_one_graph() -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return bool(tracer.one_graph or tracer.export or tracer.error_on_graph_break)
+
+
+def tracing_obstacle() -> str | None:
+    """Why this call cannot leave the graph that is being traced, if it cannot."""
+    if is_transformed():
+        return "ran under torch.func or a tracer"
+    if is_compiling() and (not is_dynamo_compiling() or _needs_one_graph()):
+        return "was compiled or exported as one graph, which must return the logits"
+    return None
+
+
 class Fusion(ABC):
     """It holds no tensor and no module, so a copy of a model runs on the copy's own weights.
 
@@ -61,7 +79,7 @@ class Fusion(ABC):
         return {"config": self.config}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Fusion.__init__(self, state["config"])
+        type(self).__init__(self, state["config"])
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> "Fusion":
         copy = type(self)(self.config, memo.setdefault(self.patch_id, uuid.uuid4().hex))
@@ -78,6 +96,9 @@ class Fusion(ABC):
 
     @abstractmethod
     def run(self, module: Module, forward: FunctionType, args: Any, kwargs: Any) -> Any: ...
+
+    def follow_forward(self, module: Module) -> None:  # noqa: B027
+        """Is called when the module's class, or the forward on the instance, has changed."""
 
     def form(self, module: Module, forward: FunctionType) -> Any:
         """What the forward computes now, or why that is not known."""
@@ -99,7 +120,7 @@ class Fusion(ABC):
 
 @functools.lru_cache(maxsize=256)
 def find_by_rewriting(forward: FunctionType, edit: Callable[..., Any], *options: Any) -> Finding:
-    """Its result is the rewritten forward, and what `edit(body, *options)` returned."""
+    """Its result is what `rewritten` gives for `edit(body, *options)`."""
 
     def apply(body: Body) -> Any:
         return edit(body, *options)
@@ -109,6 +130,10 @@ def find_by_rewriting(forward: FunctionType, edit: Callable[..., Any], *options:
     except Unsupported as reason:
         result = str(reason)
     return Finding(result, lambda module, current: current is forward)
+
+
+def takes_labels(forward: Any) -> bool:
+    return "labels" in inspect.signature(forward).parameters
 
 
 @functools.cache
@@ -130,12 +155,19 @@ def _patched_class(own: Any) -> type[nn.Module]:
         if fusion := installed(self):
             fusion.form(self, own.forward)  # in case the first call is a compiled one
 
+    def set_attribute(self: nn.Module, name: str, value: Any) -> None:
+        own.__setattr__(self, name, value)
+        if name == "forward" and (fusion := installed(self)):
+            fusion.follow_forward(self)
+
     # torch.compile counts recompilations for each code object.
     forward.__code__ = forward.__code__.replace()
     # Trainers and generate() read the signature. With __wrapped__, accelerate would unwrap it.
     vars(forward).update(__signature__=inspect.signature(own.forward), own_class=own)
     members = {"forward": forward, "__reduce_ex__": reduce, "__setstate__": set_state}
     members["_xops_forward"] = forward
+    if takes_labels(own.forward):
+        members["__setattr__"] = set_attribute
     names = {name: getattr(own, name) for name in ("__module__", "__qualname__", "__doc__")}
     metaclass: Any = type(own)
     patched: type[nn.Module] = metaclass(own.__name__, (own,), members | names)
@@ -179,7 +211,7 @@ def installed(module: nn.Module) -> Any:
 def install(module: Module, fusion: Fusion | None) -> None:
     """With None, restores the module. Under a later subclass, ours stays and is idle."""
     state, before = module.__dict__, module.__class__
-    own = getattr(before.forward, "own_class", None)
+    own, changed = getattr(before.forward, "own_class", None), fusion or installed(module)
     if fusion is None:
         state.pop(FUSION, None)
         if own is not None and before is _patched_class(own):
@@ -192,3 +224,5 @@ def install(module: Module, fusion: Fusion | None) -> None:
     for name in ("forward", "_old_forward"):
         if state.get(name) == MethodType(before.forward, module):
             state[name] = MethodType(type(module).forward, module)
+    if changed is not None:
+        changed.follow_forward(module)

@@ -1,34 +1,38 @@
 """Runs a language model's own forward, with an output projection that returns lazy logits."""
 
-import inspect
 import threading
+from collections import defaultdict
+from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch._compile import _disable_dynamo
 from torch.overrides import TorchFunctionMode
 
-from xops._ops.recorded import is_transformed
 from xops.nn.bypass import call_obstacle, loss_obstacle
+from xops.patching.config import PatchConfig
 from xops.patching.fusion import (
     SWITCHED_OFF,
     Fusion,
     Module,
-    constant_when_compiled,
     find_by_rewriting,
     installed,
+    tracing_obstacle,
 )
 from xops.patching.layers import is_linear
 from xops.patching.logits.lazy import lazy_linear
 from xops.patching.logits.source import ModelCall, linear_call_obstacle
+from xops.patching.padding.batch import with_batch
 from xops.patching.reading.rewriting import Body
 from xops.patching.reading.sandbox import Finding
+from xops.patching.trainers import trl_head
 
 
 class _Thread(threading.local):
-    call: ModelCall | None = None  # of the outermost model that was given labels
+    def __init__(self) -> None:
+        self.call: ModelCall | None = None  # of the outermost model that was given labels
 
 
 _thread = _Thread()
@@ -42,25 +46,16 @@ def head_name(model: Module) -> str | None:
     return next((name for name, child in children if head in list(child.modules())), None)
 
 
-def takes_labels(forward: Any) -> bool:
-    return "labels" in inspect.signature(forward).parameters
+class _HeadCalls(NamedTuple):
+    positional: tuple[str, ...]  # the forward's parameters after `self`
+    calls_head: bool
 
 
-def _hand_over_head(body: Body, name: str | None) -> tuple[int, bool]:
-    """Returns the position of `labels` after `self`, and whether the head is called."""
+def _hand_over_head(body: Body, name: str | None) -> _HeadCalls:
     calls = [call for call in body.calls() if name and body.child_called(call) == name]
     for call in calls:
         body.replace(call, body.fusion_call("project", name, call.args[0]))
-    positional = [argument.arg for argument in body.tree.args.args[1:]]
-    return positional.index("labels") if "labels" in positional else 1 << 30, bool(calls)
-
-
-@constant_when_compiled
-def _needs_one_graph() -> bool:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    tracer = InstructionTranslator.current_tx()
-    return bool(tracer.one_graph or tracer.export or tracer.error_on_graph_break)
+    return _HeadCalls(tuple(argument.arg for argument in body.tree.args.args[1:]), bool(calls))
 
 
 class _Deferring(TorchFunctionMode):
@@ -93,43 +88,50 @@ class _Deferring(TorchFunctionMode):
 class Head(Fusion):
     """A model that leaves the projection to a model inside it gets this fusion too."""
 
+    def __init__(self, config: PatchConfig, patch_id: str = "") -> None:
+        super().__init__(config, patch_id)
+        self.trl_head = trl_head.Answers(config, self.calls)
+
     def find(self, module: Module, forward: FunctionType) -> Finding:
         return find_by_rewriting(forward, _hand_over_head, head_name(module))
 
+    def follow_forward(self, module: Module) -> None:
+        trl_head.adopt(module)
+
     def obstacles(self, module: Module, forward: FunctionType) -> dict[str, str | None]:
+        return self._own_obstacles(module, forward) | self.trl_head.obstacles(module)
+
+    def _own_obstacles(self, module: Module, forward: FunctionType) -> dict[str, str | None]:
         form = self.form(module, forward) if self.config.loss else SWITCHED_OFF
         if isinstance(form, str):
             return {"loss": form}
         name = head_name(module)
         if name is None or isinstance(installed(module._modules[name]), Head):
             return {}
-        if not form[1][1]:
+        if not form.found.calls_head:
             return {"loss": f"does not call {name} with one tensor"}
         layers = [layer for layer in module._modules[name].modules() if is_linear(layer)]
         return {"loss": None if layers else f"{name} has no linear layer"}
 
-    def _obstacle(self, form: Any, args: Any, kwargs: Any) -> str | None:
+    def _obstacle(self, form: Any, inputs: dict[str, Any]) -> str | None:
+        if not self.config.loss:
+            return SWITCHED_OFF
         if isinstance(form, str):
             return form
-        position = form[1][0]
-        labels = args[position] if position < len(args) else kwargs.get("labels")
-        if labels is None and _thread.call is None:
+        if inputs.get("labels") is None and _thread.call is None:
             return "was called without labels"
-        if is_transformed():
-            return "ran under torch.func or a tracer"
         # A graph has to compute every output that it returns, so the projection ends the graph.
-        if torch.compiler.is_compiling() and (
-            not torch.compiler.is_dynamo_compiling() or _needs_one_graph()
-        ):
-            return "was compiled or exported as one graph, which must return the logits"
-        return loss_obstacle()
+        return tracing_obstacle() or loss_obstacle()
 
     def run(self, module: Module, forward: FunctionType, args: Any, kwargs: Any) -> Any:
-        form = self.form(module, forward) if self.config.loss else SWITCHED_OFF
-        if obstacle := self._obstacle(form, args, kwargs):
+        form, inputs = self.form(module, forward), kwargs
+        if args and not isinstance(form, str):
+            inputs = {**dict(zip(form.found.positional, args, strict=False)), **kwargs}
+        if obstacle := self._obstacle(form, inputs):
             self.count("loss", obstacle)
-            return forward(module, *args, **kwargs)
-        return _run_deferring(self, form[0], module, args, kwargs)
+            return with_batch(self.config, inputs, forward, (module, *args), kwargs)
+        call = self, form.function, (module, *args), kwargs
+        return with_batch(self.config, inputs, with_lazy_logits, call, {})
 
     def project(self, model: Module, name: str, x: Any) -> Any:
         """The rewritten forward calls this."""
@@ -146,10 +148,10 @@ def _project(fusion: Head, head: Any, x: Any) -> Any:
 
 
 @_disable_dynamo
-def _begin(fusion: Head) -> ModelCall | None:
+def _begin(fusion: Head | None) -> ModelCall | None:
     if _thread.call is not None:
         return None
-    _thread.call = ModelCall(fusion.calls)
+    _thread.call = ModelCall(fusion.calls if fusion else defaultdict(int))
     return _thread.call
 
 
@@ -160,9 +162,12 @@ def _end(call: ModelCall | None) -> None:
         call.end()
 
 
-def _run_deferring(fusion: Head, forward: Any, model: Module, args: Any, kwargs: Any) -> Any:
+def with_lazy_logits(
+    fusion: Head | None, function: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """While the function runs, a patched model needs no labels to return lazy logits."""
     call = _begin(fusion)
     try:
-        return forward(model, *args, **kwargs)
+        return function(*args, **kwargs)
     finally:
         _end(call)

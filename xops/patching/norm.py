@@ -96,7 +96,7 @@ class DecoderLayer(Fusion):
         form = self.form(module, forward) if self.config.norm else SWITCHED_OFF
         if isinstance(form, str):
             return {"residual add": form}
-        for name in form[1]:
+        for name in form.found:
             norm = module._modules[name]
             reason = _norm_obstacle(norm) or installed(norm).form(norm, own_forward(norm))
             if isinstance(reason, str):
@@ -108,7 +108,7 @@ class DecoderLayer(Fusion):
         if isinstance(form, str):
             self.count("residual add", form)
             return forward(module, *args, **kwargs)
-        return form[0](module, *args, **kwargs)
+        return form.function(module, *args, **kwargs)
 
     def fork(self, layer: Module, name: str, x: Any) -> Any:
         """The norm, and x."""

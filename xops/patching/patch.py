@@ -4,6 +4,7 @@ import re
 import uuid
 from collections.abc import Mapping
 from types import FunctionType
+from typing import Any
 
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
@@ -18,17 +19,25 @@ from xops.patching.fusion import (
     installed,
     is_reached,
     own_forward,
+    takes_labels,
 )
-from xops.patching.head import Head, head_name, takes_labels
+from xops.patching.head import Head, head_name
 from xops.patching.layers import is_linear
 from xops.patching.mlp import GatedMlp
 from xops.patching.norm import DecoderLayer, Norm
+from xops.patching.padding.backbone import Backbone, is_backbone
 from xops.patching.report import Entry, Report
+from xops.patching.trainers import trainer
+
+_ONLY_IN_SOME_CALLS = ("logits", "padding", "packed rows")
 
 
-def _require_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, but got {type(model).__name__}")
+def _modules_of(model: object) -> nn.Module:
+    if isinstance(model, nn.Module):
+        return model
+    if trainer.is_trainer(model):
+        return trainer.models_of(model)
+    raise TypeError(f"model must be an nn.Module or a Trainer, but got {type(model).__name__}")
 
 
 def _is_named(module: nn.Module, pattern: str) -> bool:
@@ -50,6 +59,8 @@ def _choose(module: Module, config: PatchConfig, patch_id: str) -> Fusion | None
     linears = sum(map(is_linear, children))
     if children and takes_labels(forward) and head_name(module):
         return Head(config, patch_id)
+    if is_backbone(module, forward):
+        return Backbone(config, patch_id)
     fusion: Fusion
     if not children:
         fusion = Norm(config, patch_id)
@@ -63,32 +74,35 @@ def _choose(module: Module, config: PatchConfig, patch_id: str) -> Fusion | None
             return fusion
     if any(isinstance(installed(child), Norm) for child in children):
         fusion = DecoderLayer(config, patch_id)
-        if not isinstance(form := fusion.form(module, forward), str) and form[1]:
+        if not isinstance(form := fusion.form(module, forward), str) and form.found:
             return fusion
     if linears > 1:
         fusion = Attention(config, patch_id)
         form = fusion.form(module, forward)
         is_attention = not isinstance(form, str) and (
-            form[1].rotations or any(len(group) > 2 for group in form[1].inputs)
+            form.found.rotations or any(len(group) > 2 for group in form.found.inputs)
         )
         if is_attention or _is_named(module, "Attention$"):
             return fusion
     return None
 
 
-def patch(model: nn.Module, config: PatchConfig | Mapping[str, bool] | None = None) -> Report:
+def patch(model: Any, config: PatchConfig | Mapping[str, bool] | None = None) -> Report:
     """Fuses what it can of `model`, in place, and reports what a call would fuse.
 
-    Only this instance changes, and its parameters and `state_dict` do not. Patching again replaces
-    the configuration.
+    `model` is an nn.Module, or a Trainer of transformers or TRL, whose model, reference model and
+    loss are patched. Only these instances change, and their parameters and `state_dict` do not.
+    Patching again replaces the configuration.
     """
-    _require_module(model)
+    root = _modules_of(model)
     settings = config if isinstance(config, PatchConfig) else PatchConfig(**config or {})
-    before, patch_id = [(m, installed(m)) for m in model.modules()], uuid.uuid4().hex
+    before, patch_id = [(m, installed(m)) for m in root.modules()], uuid.uuid4().hex
     try:
         # Children come first, since a layer's fusion depends on its norms'.
         for module, _ in reversed(before):
             install(module, _choose(module, settings, patch_id))
+        if root is not model:
+            trainer.install(model, settings, patch)
         return _survey(model, counts_calls=False)
     except BaseException:
         for module, fusion in before:
@@ -96,29 +110,31 @@ def patch(model: nn.Module, config: PatchConfig | Mapping[str, bool] | None = No
         raise
 
 
-def unpatch(model: nn.Module) -> None:
+def unpatch(model: Any) -> None:
     """Undoes `patch`."""
-    _require_module(model)
-    for module in model.modules():
+    for module in _modules_of(model).modules():
         install(module, None)
+    if trainer.is_trainer(model):
+        trainer.uninstall(model)
 
 
-def report(model: nn.Module) -> Report:
+def report(model: Any) -> Report:
     """What the calls since `patch` really fused, and why any fell back."""
-    _require_module(model)
     return _survey(model, counts_calls=True)
 
 
-def _survey(model: nn.Module, counts_calls: bool) -> Report:
+def _survey(model: Any, counts_calls: bool) -> Report:
     entries = []
-    for name, module in model.named_modules():
+    for name, module in _modules_of(model).named_modules():
         for role, obstacle, calls in _outcomes(module, counts_calls):
             entries.append(Entry(name, role, obstacle, calls, _cost(module, role)))
+    if trainer.is_trainer(model) and (obstacle := trainer.smoothing_obstacle(model)):
+        entries.append(Entry("label_smoother", "loss", obstacle))
     return Report(tuple(entries))
 
 
 def _cost(module: Module, role: str) -> int:
-    if role in ("loss", "logits"):
+    if role in ("loss", "logits", "trl_head"):
         module = module._modules.get(head_name(module) or "", module)
     has_products = role not in ("residual add", "rope")
     return sum(parameter.numel() for parameter in module.parameters()) if has_products else 0
@@ -137,7 +153,7 @@ def _outcomes(module: Module, counts_calls: bool) -> list[tuple[str, str | None,
         return [(role, obstacle, None) for role, obstacle in expected.items()]
     outcomes: list[tuple[str, str | None, int | None]] = []
     compiled = COMPILED.get((fusion.patch_id, type(fusion).__name__), set())
-    for role, obstacle in (expected | {"logits": None}).items():
+    for role, obstacle in (expected | dict.fromkeys(_ONLY_IN_SOME_CALLS)).items():
         plain = role.removeprefix("lora_")
         ran = [(role, why, n) for (name, why), n in fusion.calls.items() if name == plain]
         ran = ran or [(role, why, None) for name, why in sorted(compiled, key=str) if name == plain]

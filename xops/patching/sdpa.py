@@ -36,22 +36,27 @@ def _kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, heads: int) -> int:
     return choice
 
 
-def with_grouped_heads(attend: Any, q: Any, k: Any, v: Any, mask: Any) -> Callable[..., Any]:
-    """`attend`, or a copy that repeats nothing, if PyTorch's kernel stays the same fused one."""
-    if torch.compiler.is_compiling() or is_transformed():
-        return attend  # type: ignore[no-any-return]
+def grouping(attend: Any) -> Callable[..., Any] | None:
+    """If this is transformers' own function for SDPA, a copy of it that repeats nothing."""
     scope = getattr(attend, "__globals__", {})
     decision = getattr(scope.get(_DECISION), "__globals__", None)
+    if scope.get("__name__") != _HOME or decision is not scope:  # or it is somebody else's
+        return None
+    found = find_by_rewriting(attend, _always_group).result
+    return None if isinstance(found, str) else found.function
+
+
+def with_grouped_heads(attend: Any, q: Any, k: Any, v: Any, mask: Any) -> Callable[..., Any]:
+    """`attend`, or a copy that repeats nothing, if PyTorch's kernel stays the same fused one."""
     if (
-        scope.get("__name__") == _HOME
-        and decision is scope  # and so is not somebody else's
+        not (torch.compiler.is_compiling() or is_transformed())
+        and (copy := grouping(attend))
         and q.shape[1] != k.shape[1]
         and (q.is_cuda or q.is_cpu)
         and torch.backends.cuda.math_sdp_enabled()  # or asking for a kernel may raise
         and SDPBackend.MATH.value
         != _kernel(q, k, v, mask, k.shape[1])
         == _kernel(q, k, v, mask, q.shape[1])
-        and not isinstance(found := find_by_rewriting(attend, _always_group).result, str)
     ):
-        attend = found[0]
+        return copy
     return attend  # type: ignore[no-any-return]

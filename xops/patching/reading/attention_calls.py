@@ -101,7 +101,8 @@ def _hand_over_rotations(body: Body, found: AttentionCalls) -> None:
 def _hand_over_attention(body: Body) -> None:
     """transformers calls `attend(self, q, k, v, mask, ...)`."""
     for call in body.calls():
-        names = [getattr(node, "id", None) for node in (call.func, *call.args[:5])]
+        masks = [keyword.value for keyword in call.keywords if keyword.arg == "attention_mask"]
+        names = [getattr(node, "id", None) for node in (call.func, *call.args, *masks)[:6]]
         if len(names) == 6 and all(names) and names[1] == body.self_name:
             arguments = [expression(str(name)) for name in (names[0], *names[2:])]
             call.func = body.fusion_call("attention", *arguments)

@@ -9,11 +9,16 @@ import functools
 import linecache
 from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from xops.patching.reading.probes import Unsupported
 
 FUSION = "_xops_fusion"  # the attribute of a patched module
+
+
+class Rewritten(NamedTuple):
+    function: FunctionType
+    found: Any  # what the edit returned
 
 
 class Body:
@@ -92,8 +97,7 @@ def _copy(function: FunctionType, code: CodeType, closure: Any) -> FunctionType:
     return copy
 
 
-def rewritten(function: Any, edit: Callable[[Body], Any]) -> tuple[FunctionType, Any]:
-    """The copy, and what `edit` returned."""
+def rewritten(function: Any, edit: Callable[[Body], Any]) -> Rewritten:
     if not isinstance(function, FunctionType):
         raise Unsupported("has a forward that is no Python function")
     code, cells = function.__code__, function.__closure__ or ()
@@ -105,8 +109,14 @@ def rewritten(function: Any, edit: Callable[[Body], Any]) -> tuple[FunctionType,
         pairs = zip(cells, holding, strict=True)
         # A code object of its own, so that torch.compile counts its recompilations apart.
         closure = tuple(CellType(copy) if holds else cell for cell, holds in pairs)
-        return _copy(function, code.replace(), closure), result
+        return Rewritten(_copy(function, code.replace(), closure), result)
+    edited, result = edited_code(function, edit)
+    return Rewritten(_copy(function, edited, function.__closure__), result)
 
+
+def edited_code(function: FunctionType, edit: Callable[[Body], Any]) -> tuple[CodeType, Any]:
+    """The function's own code after the edit, and what `edit` returned."""
+    code = function.__code__
     tree = ast.parse("".join(linecache.getlines(code.co_filename, function.__globals__)))
     functions = [
         node
@@ -127,4 +137,4 @@ def rewritten(function: Any, edit: Callable[[Body], Any]) -> tuple[FunctionType,
     result = edit(Body(functions[0], function.__globals__))
     edited = _compiled(tree, code)
     assert edited is not None
-    return _copy(function, edited, function.__closure__), result
+    return edited, result

@@ -1,0 +1,1 @@
+"""Runs a model's layers on the real tokens of a batch."""
