@@ -14,6 +14,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
+import datasets
 import peft
 import torch
 import transformers
@@ -102,7 +103,7 @@ def jobs(kind: str, sigma: float, args: argparse.Namespace, contender: str) -> d
 
     def step() -> None:
         with context():
-            trainer.training_step(trainer.model_wrapped, copy.copy(next(batches)))
+            trainer.training_step(trainer.model_wrapped, copy.copy(next(batches)), None)
         for parameter in trained:
             parameter.grad = None
 
@@ -134,6 +135,7 @@ def main() -> None:
         parser.error("--shape needs an even number of sequences and a length; --graph has no use")
     if args.packed and args.trainer != ["sft"]:
         parser.error("TRL packs batches for SFT alone")
+    datasets.disable_progress_bars()
     workloads = []
     for kind, sigma in itertools.product(args.trainer, args.sigma):
         layout = "packed" if args.packed else f"{real_share(args.shape, sigma):.0%} real"

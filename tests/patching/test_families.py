@@ -46,12 +46,13 @@ def test_the_backward_adds_within_the_norms():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
-def test_a_mask_does_not_repeat_keys_and_values(device):
+@pytest.mark.parametrize("skip_padding", [False, True])
+def test_a_mask_does_not_repeat_keys_and_values(device, skip_padding):
     def repeats(model):
         return ops_run(lambda: model(**inputs), lambda keys: keys.dim() == 5)["aten.clone"]
 
     model, inputs = causal_lm("llama", device, torch.bfloat16), batch(device, padded=True)
-    assert (repeats(model), repeats(patched(model))) == (4, 0)
+    assert (repeats(model), repeats(patched(model, skip_padding=skip_padding))) == (4, 0)
 
 
 @each_family
@@ -176,8 +177,13 @@ def test_smollm2s_real_weights():
     except OSError:
         pytest.skip(f"cannot download {name}")
     ids = tokenizer("A kernel that is fast but wrong is no use.", return_tensors="pt").input_ids
-    actual, expected = (
-        train_step(m, {"input_ids": ids, "labels": ids}) for m in (patched(model), model)
-    )
+    twin = patched(model)
+
+    def exact_loss(logits, labels, **_):
+        """PyTorch's softmax in fp32 would put the gradients off by 5e-4."""
+        return torch.nn.functional.cross_entropy(logits[0, :-1].double(), labels[0, 1:])
+
+    model.loss_function = exact_loss
+    actual, expected = (train_step(m, {"input_ids": ids, "labels": ids}) for m in (twin, model))
     for key, values in expected.items():
         assert (actual[key] - values).norm() <= 1e-4 * values.norm(), key

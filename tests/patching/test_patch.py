@@ -140,7 +140,7 @@ def test_bad_arguments():
         xops.patch(nn.ReLU(), {"fuse_mlp": True})
     with pytest.raises(TypeError, match="mlp is 'false', expected True or False"):
         xops.PatchConfig(mlp="false")
-    with pytest.raises(TypeError, match=r"model must be an nn\.Module, but got str"):
+    with pytest.raises(TypeError, match=r"model must be an nn\.Module or a Trainer, but got str"):
         xops.patch("llama")
 
 

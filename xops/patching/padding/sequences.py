@@ -87,10 +87,12 @@ def _one_sequence(
     window: int | None, tokens: Sequence[Tensor], dropout: float, scale: float
 ) -> Tensor:
     q, k, v = _as_one_row(tokens)
-    # With grouped heads, PyTorch's kernel for fp32 would hold every score.
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    if not q.is_cpu:  # with grouped heads, the kernel for fp32 would hold every score
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     length, mask = q.shape[2], None
     if window is not None and window < length:
         mask = causal_mask(torch.arange(length, device=q.device), window)
-    result = F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale)
+    result = F.scaled_dot_product_attention(
+        q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+    )
     return result.squeeze(0).transpose(0, 1)
