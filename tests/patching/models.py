@@ -51,6 +51,15 @@ def causal_lm(family="llama", device="cpu", dtype=torch.float32, attention=None,
     return disturbed(model).to(device, dtype)
 
 
+def smollm2():
+    """A model with real weights."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    except OSError:
+        pytest.skip(f"cannot download {name}")
+
+
 @torch.no_grad()
 def disturbed(model):
     """Biases and gains begin as constants, which would hide a mix-up."""

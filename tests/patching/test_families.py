@@ -17,6 +17,7 @@ from tests.patching.models import (
     disturbed,
     gradients,
     patched,
+    smollm2,
     train_step,
     transformers,
 )
@@ -170,12 +171,8 @@ def test_timm_with_something_between_the_projections():
 
 @pytest.mark.slow
 def test_smollm2s_real_weights():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    except OSError:
-        pytest.skip(f"cannot download {name}")
+    model = smollm2()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
     ids = tokenizer("A kernel that is fast but wrong is no use.", return_tensors="pt").input_ids
     twin = patched(model)
 

@@ -1,12 +1,12 @@
-import runpy
 import shlex
 import shutil
 
 import pytest
 import torch
 
+from tests.examples.scripts import flags, load_example
 from tests.patching.models import causal_lm, transformers
-from tests.support import ROOT, assert_same_bits, run_python, torchrun
+from tests.support import assert_same_bits, run_python, torchrun
 
 pytestmark = pytest.mark.slow
 SCRIPT = "examples/finetune.py"
@@ -32,10 +32,6 @@ def base(tmp_path_factory):
 def settings(base, tmp_path):
     (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
     return SETTINGS | {"model": base, "text": tmp_path / "text.txt", "output_dir": tmp_path / "out"}
-
-
-def flags(settings):
-    return [f"--{name}={value}" for name, value in settings.items()]
 
 
 def assert_has_learnt(settings, most=1):
@@ -79,10 +75,14 @@ def test_refusals(settings, base, message):
 
 
 @pytest.fixture
-def example():
-    """The script's functions, in this process."""
-    pytest.importorskip("ruamel.yaml", reason="needs ruamel.yaml")
-    return runpy.run_path(str(ROOT / SCRIPT))
+def example(monkeypatch):
+    return load_example(monkeypatch, SCRIPT)
+
+
+@pytest.fixture
+def parse(example):
+    kinds = example["Inputs"], example["TrainingArguments"]
+    return lambda arguments: example["common"].parse(arguments, "", *kinds)
 
 
 @pytest.mark.parametrize(
@@ -101,11 +101,11 @@ def example():
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_yaml_gives_what_the_flags_give(example, tmp_path, line, flag, encoding):
+def test_yaml_gives_what_the_flags_give(parse, tmp_path, line, flag, encoding):
     path = tmp_path / "settings.yaml"
     path.write_text(f"text: naïve.txt\nuse_cpu: true\n{line}\n", encoding, newline="\r\n")
     flags = ["--text", "naïve.txt", "--use_cpu", *shlex.split(flag)]
-    assert repr(example["parse"]([str(path)])) == repr(example["parse"](flags))
+    assert repr(parse([str(path)])) == repr(parse(flags))
 
 
 @pytest.mark.parametrize(
@@ -118,11 +118,11 @@ def test_yaml_gives_what_the_flags_give(example, tmp_path, line, flag, encoding)
         (None, "cannot read .* No such file"),
     ],
 )
-def test_a_bad_yaml_file_is_named(example, tmp_path, content, message):
+def test_a_bad_yaml_file_is_named(parse, tmp_path, content, message):
     if content is not None:
         (tmp_path / "settings.yaml").write_text(content)
     with pytest.raises(SystemExit, match=message):
-        example["parse"]([str(tmp_path / "settings.yaml")])
+        parse([str(tmp_path / "settings.yaml")])
 
 
 def adapter_after(example, monkeypatch, settings, **changes):
