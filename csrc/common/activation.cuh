@@ -10,12 +10,17 @@
 
 namespace xops {
 
+inline constexpr float kLog2e = 1.4426950408889634f;
+
+__device__ __forceinline__ float power_of_two(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 template <class T>
 __device__ __forceinline__ float exponential(float x) {
-  if constexpr (std::is_same_v<T, float>) return expf(x);
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.4426950408889634f));
-  return y;
+  return std::is_same_v<T, float> ? expf(x) : power_of_two(x * kLog2e);
 }
 
 template <class T>

@@ -201,8 +201,26 @@ struct ExponentialParams {
   int tile_count;
   Divisor tile_cols;
 
-  __device__ __forceinline__ int64_t index(int64_t tile) const {
-    return tile * chunk.live.size + blockIdx.x;
+  template <class Part>
+  __device__ __forceinline__ Part of_tile(const Part* parts, int64_t tile) const {
+    return parts[tile * chunk.live.size + blockIdx.x];
+  }
+
+  // Calls use(fetch(tile)) for each of this thread's tiles, with several of them in flight.
+  template <class Fetch, class Use>
+  __device__ __forceinline__ void for_each_tile(Fetch fetch, Use use) const {
+    constexpr int kDepth = 4;
+#pragma unroll 1
+    for (int first = threadIdx.x; first < tile_count; first += kDepth * blockDim.x) {
+      decltype(fetch(0)) parts[kDepth];
+#pragma unroll
+      for (int d = 0; d < kDepth; ++d)
+        parts[d] = fetch(min(first + d * int(blockDim.x), tile_count - 1));
+#pragma unroll
+      for (int d = 0; d < kDepth; ++d) {
+        if (first + d * blockDim.x < tile_count) use(parts[d]);
+      }
+    }
   }
 };
 
@@ -213,16 +231,22 @@ __device__ __forceinline__ void join_statistics(const ExponentialParams& p, cons
   // The label starts as the top, and the moment is kept relative to the top so far.
   PartialStatistics own{fmaxf(softmax.label_logit, kLeastBase), p.chunk.labels[row.slot], 0, 0};
   float sum = 0;
-  for (int tile = threadIdx.x; tile < p.tile_count; tile += kThreads) {
-    const PartialSoftmax part = p.tiles.partials[p.index(tile)];
-    const PartialStatistics next = p.tiles.statistics[p.index(tile)];
+  struct Parts {
+    PartialSoftmax softmax;
+    PartialStatistics statistics;
+  };
+  const auto fetch = [&](int tile) {
+    return Parts{p.of_tile(p.tiles.partials, tile), p.of_tile(p.tiles.statistics, tile)};
+  };
+  p.for_each_tile(fetch, [&](const Parts& parts) {
+    const auto& [part, next] = parts;
     const float top = fmaxf(own.top, next.top), factor = expf(part.base - softmax.base);
     own.moment += sum * (top - own.top) + factor * (next.moment + part.sum * (top - next.top));
     own.token = min(own.top == top ? own.token : INT_MAX, next.top == top ? next.token : INT_MAX);
     own.total += next.total;
     own.top = top;
     sum += factor * part.sum;
-  }
+  });
   const float top = team.max(own.top);
   const auto [moment, total] = team.sum({own.moment + sum * (top - own.top), own.total});
   const int top_token = team.least(own.top == top ? own.token : INT_MAX);
@@ -238,15 +262,14 @@ __global__ void __launch_bounds__(kThreads, 3)
   await_previous_kernel();
   const SlotRow<T> row(c);
   if (row.clear_if_dead()) return;
-  const auto partial = [&](int tile) { return p.tiles.partials[p.index(tile)]; };
+  const auto partial = [&](int tile) { return p.of_tile(p.tiles.partials, tile); };
   const float label_logit = c.label_logits[row.slot], usual = fmaxf(label_logit, kLeastBase);
 
   PartialSoftmax own{usual, 0};
-  for (int tile = threadIdx.x; tile < p.tile_count; tile += kThreads) {
-    const PartialSoftmax next = partial(tile);
+  p.for_each_tile(partial, [&](const PartialSoftmax& next) {
     const float base = fmaxf(own.base, next.base);
     own = {base, own.sum * expf(own.base - base) + next.sum * expf(next.base - base)};
-  }
+  });
   Team team(kThreads);
   const RowSoftmax softmax(join(team, own), label_logit);
   row.set_loss(softmax.loss());

@@ -20,6 +20,7 @@ class Epilogue<SoftmaxArgs, T, Variant, Config> {
 
   // Up to e^40, sums over any vocabulary and their reciprocals stay far inside bf16's range.
   static constexpr float kHeadroom = 40;
+  static constexpr float kHidden = 2 * kLeastBase;
 
   // What a thread knows of one of its two rows of a block.
   struct Row {
@@ -79,17 +80,21 @@ class Epilogue<SoftmaxArgs, T, Variant, Config> {
     if (tile.first_col >= p.vocabulary) return;
     if (p.bias) bias_.template add_to<0>(acc.values);
     const SoftCap<T> cap(p.map.cap);
-    const Out slot(staging_);
     const bool at_edge = tile.col != tile.first_col || tile.col + Config::kN > p.vocabulary;
     const bool masks = __any_sync(~0u, at_edge || unsigned(label_ - tile.col) < Config::kN);
-#pragma unroll
-    for (int m = 0; m < Config::kBlocksM; ++m) {
-      Block& z = acc.values[m];
+    // Unrolled, the epilogue would outgrow the instruction cache. So each block moves to the first.
+    static_assert(Config::kBlocksM == 2);
+    Block& z = acc.values[0];
+#pragma unroll 1
+    for (int m = 0;; ++m) {
       if (p.map.scale != 1) for_each(z, [&](float& value, int) { value *= p.map.scale; });
       if (cap) for_each(z, [&](float& value, int) { value = cap(value); });
       Row rows[2];
       if (kStatistics) at_edge ? add_up<true>(p, tile, z, rows) : add_up<false>(p, tile, z, rows);
       if (masks) mask(p, tile, m, z);
+      // The moment multiplies each logit by its exponential, and zero does not cancel infinity.
+      if (kStatistics && (masks || p.bias))
+        for_each(z, [](float& value, int) { value = value < kHidden ? kHidden : value; });
 
       for_each(z, [&](float value, int i) {
         float& top = rows[i / 2 % 2].statistics.top;
@@ -105,6 +110,7 @@ class Epilogue<SoftmaxArgs, T, Variant, Config> {
                         of_row(tilt_.top, m, r)};
       }
       if (kStatistics) find_tops(tile, z, rows);
+      const Out slot(staging_);
 #pragma unroll
       for (int col = 0; col < Config::kN; col += 64) {
         Fragment<64> fragment;
@@ -113,6 +119,8 @@ class Epilogue<SoftmaxArgs, T, Variant, Config> {
         if (p.exponentials) slot.put(p.exponentials, tile.moved(m, col), slot.turn(fragment));
       }
       store_partials(p, tile.moved(m, 0), rows);
+      if (m == 1) break;
+      for_each(z, [&](float& value, int i) { value = acc.values[1][i]; });
     }
   }
 
@@ -193,9 +201,14 @@ class Epilogue<SoftmaxArgs, T, Variant, Config> {
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         const float logit = z[2 * i + j];
-        pair[j] = exponential<T>(logit - row.softmax.base);
+        if constexpr (kStatistics) {
+          const float top = row.statistics.top, depth = top - logit;
+          pair[j] = power_of_two(fmaf(depth, -kLog2e, (top - row.softmax.base) * kLog2e));
+          row.statistics.moment += pair[j] * depth;
+        } else {
+          pair[j] = exponential<T>(logit - row.softmax.base);
+        }
         row.softmax.sum += pair[j];
-        if (kStatistics) row.statistics.moment += pair[j] * below(row.statistics.top, logit);
         if (kTilted) pair[j] *= tilted(row.tilt, logit);
         // A masked value is minus infinity, and so is its slope.
         if (Capped) pair[j] *= fmaxf(cap.slope(logit), 0);
