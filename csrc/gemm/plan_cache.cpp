@@ -19,6 +19,12 @@ struct Cache {
   Constraints constraints[kKindCount];
 } cache;
 
+// Batches whose numbers of tokens differ by less than any tile's height share their plans.
+Shape with_whole_blocks(Shape shape) {
+  if (shape.m > 1024) shape.m = round_up(shape.m, 64);
+  return shape;
+}
+
 std::optional<int> forced_launch_size() {
   const std::lock_guard lock(cache.mutex);
   return cache.constraints[static_cast<int>(Kind::kLinear)].products;
@@ -29,12 +35,13 @@ std::optional<int> forced_launch_size() {
 Plan cached_plan(Kind kind, std::span<const Shape> shapes, int sm_count) {
   check(shapes.size() <= kMaxProblems, "too many products for one launch");
   Cache::Key key{kind, sm_count, {}};
-  std::ranges::copy(shapes, std::get<2>(key).begin());
+  const std::span rounded(std::get<2>(key).data(), shapes.size());
+  std::ranges::transform(shapes, rounded.begin(), with_whole_blocks);
   const std::lock_guard lock(cache.mutex);
   if (const auto found = cache.plans.find(key); found != cache.plans.end()) return found->second;
   if (cache.plans.size() == kCapacity) cache.plans.clear();
   const Plan made =
-      plan(kind, shapes, sm_count, cache.constraints[static_cast<int>(kind)], Costs{});
+      plan(kind, rounded, sm_count, cache.constraints[static_cast<int>(kind)], Costs{});
   return cache.plans[key] = made;
 }
 

@@ -54,6 +54,11 @@ def test_a_deep_narrow_product_is_split_over_the_gpu():
     assert plan.blocks > 132 / 2
 
 
+def test_nearly_equal_numbers_of_tokens_share_a_plan():
+    plans = [_C.plan(_C.Kind.linear, [_C.Shape(t, 2048, 2048)], 132) for t in (8961, 9000, 9024)]
+    assert len({plan.microseconds for plan in plans}) == 1
+
+
 def test_a_large_product_is_not_split():
     plan = _C.plan(_C.Kind.linear, [_C.Shape(8192, 8192, 8192)], 132)
     assert (plan.blocks, plan.grids[0].splits) == (132, 1)
