@@ -195,6 +195,16 @@ def test_a_sum_with_metrics_takes_three_products(device, dtype, t, d, monkeypatc
     assert counter.get_total_flops() == 3 * 2 * t * draws[0]["weight"].numel()
 
 
+def test_with_a_frozen_head_any_weights_take_two_products(device, dtype):
+    each = guessing(guess := Guess(), lambda result: result.log_probs)
+    inputs, eager = loss_inputs(device, dtype, trained=("x",)), both_log_probs()[1]
+    assert_matches(each, lambda *args: eager(*args)[0], inputs)
+    with FlopCounterMode(display=False) as counter:
+        step(each, inputs)
+    assert guess.holds
+    assert counter.get_total_flops() == 2 * 2 * inputs["x"].numel() * len(inputs["weight"])
+
+
 @pytest.mark.parametrize(
     "then",
     [lambda fields: fields[0], lambda fields: fields[0].sum() + fields[2]],

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from xops._ops import cross_entropy as loss_ops
 from xops._ops import log_probs as ops
+from xops._ops.cross_entropy import X
 from xops._ops.errors import check_numbers
 from xops._ops.softmax import Softmax
 from xops._ops.tensors import Maybe, as_matrix
@@ -33,7 +34,8 @@ class Guess:
     """That a caller only sums the log-probabilities, and takes the other results for metrics.
 
     While that holds, the forward computes the gradients, which saves the backward a product. A
-    backward that finds otherwise computes them again, and gives the guess up.
+    backward that finds otherwise computes them again, and gives the guess up. With a frozen head
+    the sum may have any weights, since each row of x's gradient comes from one token.
     """
 
     holds: bool = True
@@ -49,7 +51,11 @@ class _LogProbs(torch.autograd.Function):
         target, *ctx.settings, ctx.guess = rest
         inputs = autocast_inputs((x, weight, bias))
         ctx.bits = gradient_bits((x, weight, bias), inputs, ctx.needs_input_grad)
-        early = loss.plan_gradients(ctx, inputs[0], weight, *ctx.bits) if ctx.guess else (0, 0)
+        early = 0, 0
+        if ctx.guess:
+            ctx.is_frozen = ctx.bits[0] == X
+            bits = (X, X) if ctx.is_frozen else ctx.bits
+            early = loss.plan_gradients(ctx, inputs[0], weight, *bits)
         log_probs, logsumexp, entropy, mean_logit, top_logit, depth, top_token, *gradients = (
             ops.forward(*inputs, target, *ctx.settings, *early, loss.WORKSPACE_BYTES)
         )
@@ -67,6 +73,9 @@ class _LogProbs(torch.autograd.Function):
         dlosses = torch.zeros_like(depth) if dlog_probs is None else -dlog_probs
         has_others = any(grad is not None for grad in others)
         if ctx.guess:
+            if not has_others and ctx.is_frozen:
+                factor, dx = gradients
+                return spread([dx * (factor * dlosses)[..., None]], ctx.needs_input_grad)
             if not has_others and _is_uniform(dlosses):
                 return loss.finish_gradients(ctx, gradients, dlosses.flatten()[0])
             ctx.guess.holds = False
