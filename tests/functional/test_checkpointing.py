@@ -80,3 +80,15 @@ def test_a_retained_graph(device):
     loss = checkpointed(xops.swiglu)(*inputs.values()).sum()
     first = torch.autograd.grad(loss, trained(inputs), retain_graph=True)
     assert_same_bits(torch.autograd.grad(loss, trained(inputs)), first)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("then", [lambda y: y, lambda y: xops.rms_norm(y, None)])
+def test_while_the_memorys_history_is_recorded(then):
+    inputs = mlp_inputs("cuda")
+    torch.cuda.memory._record_memory_history(stacks="python")
+    try:
+        actual = step(checkpointed(xops.swiglu, then), inputs)
+    finally:
+        torch.cuda.memory._record_memory_history(None)
+    assert_same_bits(actual, step(lambda *args: then(xops.swiglu(*args)), inputs))

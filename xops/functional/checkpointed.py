@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils.checkpoint import _StopRecomputationError
 
 from xops._ops import gated_mlp as ops
 from xops._ops import projections
@@ -30,6 +31,17 @@ def _pass_of(pack: Any) -> str | None:
     if getattr(pack, "__module__", None) != _HOME or _HOME in (type(m).__module__ for m in modes):
         return None
     return str(pack.__qualname__.partition(".")[0])
+
+
+def stop_second_pass() -> None:
+    """Raises the exception that ends a second pass, if this is one.
+
+    While torch 2.11 records the memory's history, it loses that exception on its way out of an
+    autograd function, and raises a SystemError.
+    """
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    if hooks and _pass_of(hooks[0]) == _SECOND_PASS:
+        raise _StopRecomputationError
 
 
 def _placeholder(like: Tensor, *sizes: int) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from xops._ops.compile_cache import tag_compiled_graphs
 from xops._ops.library import LIBRARY
 from xops._ops.recorded import Kernel, is_transformed
+from xops.functional.checkpointed import stop_second_pass
 
 
 def applying(function: type[torch.autograd.Function]) -> Kernel:
@@ -18,7 +19,11 @@ def applying(function: type[torch.autograd.Function]) -> Kernel:
     unwrap = torch._C._functorch.unwrap_if_dead  # for a tensor that has outlived a transform
 
     def run(*args: Any) -> Any:
-        return apply(*[unwrap(arg) if type(arg) is Tensor else arg for arg in args])
+        try:
+            return apply(*[unwrap(arg) if type(arg) is Tensor else arg for arg in args])
+        except SystemError:
+            stop_second_pass()
+            raise
 
     return run
 
