@@ -142,6 +142,36 @@ def adapters(mesh):
         assert_same(gradients(twin).values(), gradients(model).values())
 
 
+def padding(mesh):
+    """One rank's batch has none, so the ranks take different paths."""
+    from tests.patching.batches import LENGTH, outcomes, padded
+    from tests.patching.models import batch, causal_lm, gradients, patched
+
+    def sharded(model):
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    kinds = ["full_attention", "sliding_attention"]
+    model = causal_lm("qwen3", mesh.device_type, layer_types=kinds).train()
+    parts = [padded("both", mesh.device_type), batch(mesh.device_type)][: mesh.size()]
+    for part in parts:
+        (model(**part).loss / len(parts)).backward()
+    for wrap in (torch.nn.parallel.DistributedDataParallel, sharded):
+        twin = patched(model)
+        twin.zero_grad()
+        twin.gradient_checkpointing_enable({"use_reentrant": False})
+        wrapped = wrap(twin)
+        wrapped(**parts[mesh.get_rank()]).loss.backward()
+        assert outcomes(twin) == (set() if mesh.get_rank() else {None})
+        assert_same(gradients(twin).values(), gradients(model).values())
+
+    everything = torch.ones(4, 1, LENGTH, LENGTH, dtype=torch.bool, device=mesh.device_type)
+    sys.modules[type(model).__module__].create_sliding_window_causal_mask = lambda **_: everything
+    with pytest.raises(RuntimeError, match="skip_padding=False"):
+        twin(**parts[0])
+
+
 if __name__ == "__main__":
     device = sys.argv[1]
     dist.init_process_group("gloo" if device == "cpu" else "nccl")

@@ -28,3 +28,9 @@ def test_patched_models_give_the_single_process_gradients(kind):
 def test_adapters_get_the_single_process_gradients(kind):
     pytest.importorskip("peft", reason="needs peft")
     run_checks(kind, "adapters")
+
+
+@each_device
+def test_ranks_with_and_without_padding(kind):
+    pytest.importorskip("transformers", reason="needs transformers")
+    run_checks(kind, "padding")

@@ -156,7 +156,9 @@ def test_full_rows_keep_their_kernel(device, model_dtype):
     inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
 
     def kernels(m):
-        return {n: c for n, c in ops_run(lambda: m(**inputs)).items() if "attention" in n}
+        """PyTorch's plain attention, which it takes in fp32, shows as a softmax."""
+        ran = ops_run(lambda: m(**inputs))
+        return {n: c for n, c in ran.items() if "attention" in n or "safe_softmax" in n}
 
     twin = patched(model)
     assert kernels(twin) == kernels(model) != {}

@@ -10,6 +10,7 @@ import torch
 import xops
 from tests.inputs import tensor
 from tests.patching.adapted import EVERYTHING, adapted, fused_calls, peft
+from tests.patching.batches import assert_steps_alike, outcomes, padded
 from tests.patching.models import (
     assert_accurate_steps,
     assert_same,
@@ -63,6 +64,12 @@ def test_values(quantized, family, options):
     twin = patched(model)
     assert fused_calls(twin) == EVERYTHING
     assert_trains_alike(model, twin)
+
+
+@pytest.mark.fp32
+def test_a_padded_batch_runs_on_its_real_tokens(quantized, device):
+    twin = assert_steps_alike(adapted(quantized()), lambda: padded("both", device))
+    assert outcomes(twin) == outcomes(twin, "lora_mlp") == {None}
 
 
 @pytest.mark.fp32

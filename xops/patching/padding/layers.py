@@ -22,6 +22,7 @@ class Survey:
         if has_global_hooks():
             raise KeepsPadding("has layers with hooks")
         self.captured: dict[str, Any] = {}  # the outputs that transformers is collecting
+        self.is_sharded = False
         self.structures = {layer: self._structure(layer) for layer in layers}
 
     def _structure(self, layer: Module) -> tuple[Any, ...]:
@@ -46,7 +47,9 @@ class Survey:
             home = getattr(hook, "__module__", None) or ""
             if home == _CAPTURING and (collector := hook.__globals__.get("_active_collector")):
                 self.captured = collector.get() or {}
-            elif not home.startswith("torch.distributed.fsdp."):
+            elif home.startswith("torch.distributed.fsdp."):
+                self.is_sharded = True
+            else:
                 raise KeepsPadding(f"has a {type(module).__name__} with hooks")
 
 

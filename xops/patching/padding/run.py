@@ -44,6 +44,7 @@ class Run:
     def __init__(self) -> None:
         self.obstacle: str | None = None
         self.is_used = False
+        self.surveys: dict[Module, Survey] = {}
 
     def _lazy_mask(self, create: Any, kwargs: dict[str, Any]) -> LazyMask | None:
         raise NotImplementedError
@@ -66,9 +67,18 @@ class Run:
             except KeepsPadding as reason:
                 self.obstacle = str(reason)
                 if self.is_used:
+                    self._check_new_start(reason)
                     raise
         args, kwargs = tree_map(dense, (args, kwargs))
         return layer(*args, **kwargs)
+
+    def _check_new_start(self, reason: KeepsPadding) -> None:
+        """A rank that called a sharded layer twice would wait for the other ranks for ever."""
+        if any(survey.is_sharded for survey in self.surveys.values()):
+            raise RuntimeError(
+                f"xops found only after the first layer that this model {reason}, and under FSDP "
+                "it cannot begin again with the padding. Patch it with skip_padding=False."
+            ) from None
 
     def leave_layers(self, x: Any) -> Any:
         return x
@@ -113,7 +123,6 @@ class PaddedRun(Run):
     def __init__(self, mask: Tensor, packing: Packing, verdicts: Verdicts) -> None:
         super().__init__()
         self.mask, self.packing, self.verdicts = mask, packing, verdicts
-        self.surveys: dict[Module, Survey] = {}
         self.carried: Tensor | None = None  # the last layer's result, if it has stayed packed
         self.shared: SharedStates | None = None
         # By a tensor's identity: the tensor, what a layer gets for it, and its sketch.
