@@ -115,3 +115,4 @@ def train(trainer: Any, checkpoint: str | bool) -> None:
     trainer.save_state()
     if trainer.args.should_log:
         print(xops.report(trainer))
+    trainer.accelerator.end_training()  # a process group that is left open can abort the exit
