@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -210,6 +211,17 @@ def test_image_tokens(model_type, attention):
     model.set_attn_implementation(attention)
     inputs = batch_for(model_type)
     assert (inputs["input_ids"] == IMAGE_TOKEN).any()
+    twin = patched(model)
+    coverage.assert_close(train_step(twin, inputs), train_step(model, inputs))
+    assert outcomes(twin) == {None}
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("model_type", ["gemma4", "llama"])
+def test_labels_that_the_model_passes_on_to_its_attention(model_type, attention):
+    model, inputs = build(model_type).eval(), padded(vocabulary=IMAGE_TOKEN)
+    model.set_attn_implementation(attention)
+    inputs["shift_labels"] = F.pad(inputs["labels"][:, 1:], (0, 1), value=-100)
     twin = patched(model)
     coverage.assert_close(train_step(twin, inputs), train_step(model, inputs))
     assert outcomes(twin) == {None}

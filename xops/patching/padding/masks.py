@@ -14,6 +14,8 @@ from xops.patching.sdpa import grouping
 
 _HOME = "transformers.masking_utils"
 CAUSAL, SLIDING = "create_causal_mask", "create_sliding_window_causal_mask"
+# A model's arguments for each token that reach its attention function among the other keywords.
+PASSED_ON = "position_ids", "labels", "shift_labels"
 _USUAL_ARGUMENTS = {"config", "inputs_embeds", "attention_mask", "past_key_values", "position_ids"}
 _HIDDEN = -1e4  # an additive mask hides a key with this, or with less
 _METADATA = {"shape", "size", "dim", "ndim", "dtype", "device", "is_cuda", "is_floating_point"}
@@ -162,8 +164,9 @@ class PackedMask:
                 fields = {"window": self.window, "sequences": packing.sequences}
                 mask = LazyMask(q.transpose(1, 2), build=self._packed, **fields)
                 return on_sequences(module, q, k, v, mask, *args, **kwargs)
-            if packing.is_packed(kwargs.get("position_ids")):
-                kwargs["position_ids"] = packing.unpack(kwargs["position_ids"])
+            for name in PASSED_ON:
+                if packing.is_packed(kwargs.get(name)):
+                    kwargs[name] = packing.unpack(kwargs[name])
             heads, mask = map(packing.unpack_heads, (q, k, v)), dense(self.padded).to(q.device)
             result, *rest = attend(module, *heads, mask, *args, **kwargs)
             return packing.pack(result), *rest

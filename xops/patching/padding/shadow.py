@@ -14,6 +14,7 @@ from xops.nn.bypass import tensor_obstacle
 from xops.patching.attention import Attention
 from xops.patching.fingerprint import recognise
 from xops.patching.fusion import Module
+from xops.patching.padding.masks import PASSED_ON
 from xops.patching.reading.probes import Unsupported
 from xops.patching.reading.rewriting import FUSION
 from xops.patching.reading.tokenwise import NoKernels, Tokenwise
@@ -150,7 +151,7 @@ class _Shadow:
     def _attend(
         self, _: Any, q: Any, k: Any, v: Any, attention_mask: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        kwargs.pop("position_ids", None)
+        kwargs = {name: value for name, value in kwargs.items() if name not in PASSED_ON}
         if not self._are_heads(q, k, v) or any(map(self.check.axes, tree_leaves((args, kwargs)))):
             raise Unsupported("gives its attention more than q, k, v and a mask")
         return q.new_empty(1, self.check.tokens, q.shape[1], v.shape[3]), None
