@@ -10,6 +10,7 @@ import torch
 
 import xops
 from tests.patching.adapted import lora_config
+from tests.patching.architectures import build
 from tests.patching.batches import outcomes, padded
 from tests.patching.models import (
     VOCABULARY,
@@ -180,6 +181,25 @@ def test_trls_trainers(saved, tmp_path, kind, lora):
 def test_sft_options(saved, tmp_path, options, fusion):
     trainer = assert_trains_alike(lambda: trl_trainer("sft", saved, tmp_path, **options))
     assert outcomes(trainer, fusion) == outcomes(trainer, "trl_head") == {None}
+
+
+@pytest.mark.parametrize("kind", ["sft", "dpo", "grpo"])
+def test_evaluation(saved, tmp_path, kind):
+    def metrics(trainer):
+        found = trainer.evaluate(trainer.train_dataset)
+        return {name: v for name, v in found.items() if not ("time" in name or "sec" in name)}
+
+    trainer = trl_trainer(kind, saved, tmp_path)
+    xops.patch(trainer)
+    assert_same(metrics(trainer), metrics(trl_trainer(kind, saved, tmp_path)))
+    assert outcomes(trainer, "trl_head") == outcomes(trainer) == {None}
+
+
+@pytest.mark.parametrize("kind", ["sft", "dpo", "grpo"])
+def test_a_routed_model_with_its_routers_loss(tmp_path, kind):
+    build("qwen3_moe", output_router_logits=True).save_pretrained(folder := tmp_path / "model")
+    trainer = assert_trains_alike(lambda: trl_trainer(kind, str(folder), tmp_path))
+    assert outcomes(trainer, "trl_head") == outcomes(trainer) == {None}
 
 
 def test_sft_takes_three_products_for_its_head(saved, tmp_path):

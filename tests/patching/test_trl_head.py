@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import xops
+from tests.patching import coverage
+from tests.patching.architectures import IMAGES, batch_for, build
 from tests.patching.batches import outcomes, padded
 from tests.patching.models import (
     assert_alike,
@@ -51,6 +53,18 @@ def test_every_field_and_gradient(device, family):
     expected = step(model, inputs, weights)
     assert expected["is_top1"].any()
     assert_same(step(twin, inputs, weights), expected)
+    assert outcomes(twin, "trl_head") == outcomes(twin) == {None}
+
+
+@pytest.mark.parametrize("model_type", [*IMAGES, "gemma4", "qwen3_moe", "mixtral", "deepseek_v3"])
+def test_multimodal_and_routed_models(model_type):
+    model, inputs = build(model_type).eval(), batch_for(model_type)
+    model.set_attn_implementation("sdpa")
+    model, twin = pair(model)
+    actual, expected = step(twin, inputs, 0.01), step(model, inputs, 0.01)
+    for name in ("is_top1", "label_mask"):
+        assert torch.equal(actual.pop(name), expected.pop(name))
+    coverage.assert_close(actual, expected)
     assert outcomes(twin, "trl_head") == outcomes(twin) == {None}
 
 
