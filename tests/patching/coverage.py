@@ -3,6 +3,7 @@
 python -m tests.patching.coverage
 """
 
+import contextlib
 import copy
 import functools
 from dataclasses import dataclass
@@ -10,8 +11,9 @@ from dataclasses import dataclass
 import torch
 
 import xops
-from tests.patching.architectures import IMAGES, batch_for, build, causal_types
-from tests.patching.models import train_step, transformers
+from tests.patching.architectures import IMAGE_TOKEN, IMAGES, batch_for, build, causal_types
+from tests.patching.batches import outcomes, padded
+from tests.patching.models import patched, train_step, transformers
 from tests.support import ops_run
 
 OPS = {  # by their names in the report
@@ -77,6 +79,27 @@ def walk(model_type):
     return Result(_parts_of(model) | fused, fused, partly)
 
 
+@functools.cache
+def skips_padding(model_type):
+    """With SDPA, which most users have, and padding on both sides. None if it does not run so."""
+    torch.manual_seed(0)
+    try:
+        model, inputs = build(model_type).eval(), padded(vocabulary=IMAGE_TOKEN)
+        inputs["use_cache"] = False
+        with contextlib.suppress(ValueError):
+            model.set_attn_implementation("sdpa")
+        twin, expected = patched(model), train_step(model, inputs)
+    except Exception:
+        return None
+    actual = train_step(twin, inputs)
+    if all(value is None or value.isfinite().all() for value in expected.values()):
+        try:
+            assert_close(actual, expected)
+        except AssertionError:  # attention that is nearly one-hot magnifies fp32's rounding
+            assert_close(*(train_step(m.double(), inputs) for m in (twin, model)))
+    return outcomes(twin) == {None}
+
+
 def results():
     """Of the models that have an RMSNorm."""
     every = {name: walk(name) for name in all_types()}
@@ -102,7 +125,11 @@ def table():
     for cells, names in sorted(kinds.items(), key=lambda item: -len(item[1])):
         rows.append([*cells, ", ".join(names)])
     rows.append([*("{} of {}".format(*share(part)) for part in OPS), "in all"])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    padded_types = [name for name in results() if not skips_padding(name)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows) + (
+        f"\n\nOf these, {len(results()) - len(padded_types)} [skip their padding](padding.md). "
+        f"The others keep it: {', '.join(padded_types)}."
+    )
 
 
 if __name__ == "__main__":

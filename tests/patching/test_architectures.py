@@ -20,6 +20,7 @@ def test_the_results_are_the_unpatched_ones(model_type):
     if isinstance(result := coverage.walk(model_type), str):
         pytest.skip(f"the unpatched model does not run at a tiny size: {result[:80]}")
     assert "loss" in result.has
+    coverage.skips_padding(model_type)  # compares them once more, on a batch with more padding
 
 
 @pytest.mark.parametrize(
@@ -37,6 +38,8 @@ def test_the_share_of_models_that_is_fused(parts, least):
 def test_a_much_used_model_gets_every_fusion(model_type):
     result = coverage.walk(model_type)
     assert result.fused == result.has >= {"loss", "norm", "qkv", "rope"}
+    # One of them has linear attention, and the other scales its queries by their index.
+    assert coverage.skips_padding(model_type) == (model_type not in ("qwen3_5_text", "llama4_text"))
 
 
 def test_the_table_in_the_docs_is_current():
