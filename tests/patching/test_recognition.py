@@ -234,6 +234,11 @@ def test_an_adapters_forward_is_known_under_any_names():
     assert first == renamed != other
 
 
+def test_a_fingerprint_is_the_same_in_every_python():
+    source = "def forward(self, x):\n    from a import b\n    return b(f'{x!r:>3}')"
+    assert source_fingerprint(source) == "59cc4f8075c3ae67"
+
+
 class Changing(nn.Module):
     """Its input changes between the projections."""
 

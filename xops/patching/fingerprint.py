@@ -18,7 +18,7 @@ from xops.patching.fusion import constant_when_compiled
 
 KNOWN_CODE = Path(__file__).with_name("known_code.txt")
 
-_WITHOUT_EFFECT = ("annotation", "returns", "ctx", "kind", "type_comment", "type_params")
+_WITHOUT_EFFECT = ("annotation", "returns", "ctx", "kind", "type_comment", "type_params", "is_lazy")
 
 
 def _spell(node: object, variables: tuple[str, ...]) -> str:
