@@ -1,6 +1,8 @@
 """Padded batches run on their real tokens, and give the unpatched loss and gradients."""
 
 import copy
+import functools
+import inspect
 
 import pytest
 import torch
@@ -259,6 +261,38 @@ def test_the_cache_serves_a_later_call():
     twin = patched(model)
     assert_same(following(twin), following(model))
     assert outcomes(twin) == {None}
+
+
+def test_a_call_that_goes_on_from_a_cache_keeps_its_padding():
+    model, first, second = causal_lm().eval(), padded("left"), padded("right")
+    second["attention_mask"] = torch.cat([first["attention_mask"], second["attention_mask"]], 1)
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+    def following(m):
+        cache = m(first["input_ids"], first["attention_mask"], use_cache=True)[name]
+        return m(**second, **{name: cache}).loss
+
+    twin = patched(model)
+    assert_same(following(twin), following(model))
+    assert not outcomes(twin)
+
+
+def test_no_mask_is_built_for_the_padded_batch():
+    twin, inputs = patched(causal_lm()), padded()
+    twin(**inputs)
+    assert not pairwise(lambda: twin(**inputs), LENGTH)
+
+
+def test_a_wrapper_around_the_function_for_masks_still_runs(monkeypatch):
+    model = causal_lm()
+    home = inspect.getmodule(model)
+
+    @functools.wraps(create := home.create_causal_mask)
+    def hiding(**kwargs):
+        return create(**kwargs).index_fill(3, torch.tensor(2), False)
+
+    monkeypatch.setattr(home, "create_causal_mask", hiding)
+    assert_steps_alike(model, packed)
 
 
 def test_a_hook_sees_the_padded_batch():

@@ -24,6 +24,8 @@ def test_gradient_checkpointing(device, model_dtype, reentrant):
     twin = patched(model)
     twin.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_trains_alike(model, twin)
+    calls = {entry.fusion: entry.calls for entry in xops.report(twin).fused}
+    assert calls["qkv"] == 2 * calls["loss"]
 
 
 @pytest.mark.fp32

@@ -14,7 +14,7 @@ from xops.patching.fusion import Fusion, Module, find_by_rewriting, tracing_obst
 from xops.patching.logits.source import is_capturing
 from xops.patching.padding.batch import Batch, current_batch
 from xops.patching.padding.layers import Verdicts
-from xops.patching.padding.masks import CAUSAL, SLIDING
+from xops.patching.padding.masks import CAUSAL, SLIDING, has_cache
 from xops.patching.padding.packing import KeepsPadding, Packing
 from xops.patching.padding.run import PackedRowsRun, PaddedRun, Run
 from xops.patching.padding.sequences import Sequences
@@ -59,7 +59,7 @@ class Backbone(Fusion):
         return {}
 
     def run(self, module: Module, forward: FunctionType, args: Any, kwargs: Any) -> Any:
-        if self.config.skip_padding and len(args) < 2 and kwargs.get("past_key_values") is None:
+        if self.config.skip_padding and len(args) < 2 and not has_cache(kwargs):
             batch, is_compiled = current_batch(), torch.compiler.is_compiling()
             is_masked = batch is not None and batch.attention_mask is not None
             may_be_packed = (

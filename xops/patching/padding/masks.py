@@ -12,11 +12,12 @@ from xops.patching.padding.packing import KeepsPadding, Packing
 from xops.patching.padding.sequences import Sequences, attention, causal_mask
 from xops.patching.sdpa import grouping
 
-_HOME = "transformers.masking_utils"
+_HOME, _DEPRECATION = "transformers.masking_utils", "transformers.utils.deprecation"
 CAUSAL, SLIDING = "create_causal_mask", "create_sliding_window_causal_mask"
 # A model's arguments for each token that reach its attention function among the other keywords.
 PASSED_ON = "position_ids", "labels", "shift_labels"
-_USUAL_ARGUMENTS = {"config", "inputs_embeds", "attention_mask", "past_key_values", "position_ids"}
+_CACHES = {"cache", "past_key_values"}  # the argument's name in later and in earlier releases
+_USUAL_ARGUMENTS = {"config", "inputs_embeds", "attention_mask", "position_ids", *_CACHES}
 _HIDDEN = -1e4  # an additive mask hides a key with this, or with less
 _METADATA = {"shape", "size", "dim", "ndim", "dtype", "device", "is_cuda", "is_floating_point"}
 _METADATA |= {"requires_grad"}
@@ -97,9 +98,19 @@ def dense(mask: Any) -> Any:
     return mask.dense() if isinstance(mask, LazyMask) else mask
 
 
+def has_cache(kwargs: dict[str, Any]) -> bool:
+    return any(kwargs.get(name) is not None for name in _CACHES)
+
+
+def _scope_of(function: Any) -> dict[str, Any]:
+    """Its globals. The one wrapper that does not count is transformers' for a renamed argument."""
+    scope: dict[str, Any] = getattr(function, "__globals__", {})
+    return _scope_of(function.__wrapped__) if scope.get("__name__") == _DEPRECATION else scope
+
+
 def lazy_mask(create: Any, kwargs: dict[str, Any]) -> LazyMask | None:
     """For `create(**kwargs)`, if that is transformers' plain causal mask for SDPA."""
-    config, scope = kwargs.get("config"), getattr(create, "__globals__", {})
+    config, scope = kwargs.get("config"), _scope_of(create)
     if (
         scope.get("__name__") != _HOME
         or getattr(config, "_attn_implementation", None) != "sdpa"
@@ -112,7 +123,7 @@ def lazy_mask(create: Any, kwargs: dict[str, Any]) -> LazyMask | None:
     window = kwargs["config"].sliding_window if create.__name__ == SLIDING else None
     x = kwargs["inputs_embeds"]
     # The cache is empty now, and will not be when the mask is built.
-    later = {"past_key_values": None, "inputs_embeds": x.new_empty(*x.shape[:2], 0)}
+    later = dict.fromkeys(_CACHES & kwargs.keys()) | {"inputs_embeds": x.new_empty(*x.shape[:2], 0)}
     build = functools.partial(create, **kwargs | later)
     return LazyMask(x, build=build, window=window, sequences=None)
 

@@ -9,7 +9,15 @@ from torch.utils._pytree import tree_map
 
 from xops.patching.fusion import Module
 from xops.patching.padding.layers import Survey, Verdicts
-from xops.patching.padding.masks import CAUSAL, SLIDING, LazyMask, PackedMask, dense, lazy_mask
+from xops.patching.padding.masks import (
+    CAUSAL,
+    SLIDING,
+    LazyMask,
+    PackedMask,
+    dense,
+    has_cache,
+    lazy_mask,
+)
 from xops.patching.padding.packing import KeepsPadding, PackedCache, Packing
 from xops.patching.padding.sequences import Sequences
 from xops.patching.padding.shadow import CACHE, MASK, Shared, Sketch
@@ -99,7 +107,7 @@ class PackedRowsRun(Run):
         positions = kwargs.get("position_ids")
         if (
             kwargs.get("attention_mask") is not None
-            or kwargs.get("past_key_values") is not None
+            or has_cache(kwargs)
             or not (isinstance(positions, Tensor) and positions.is_set_to(self.position_ids))
             or (mask := lazy_mask(create, kwargs)) is None
             or mask.shape[::2] != positions.shape
