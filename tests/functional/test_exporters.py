@@ -38,6 +38,7 @@ def test_a_graph_of_inner_ops_trains_when_compiled(device):
 
 
 @pytest.mark.no_kernel
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 @pytest.mark.parametrize("name", CALLS)
 def test_jit_trace(device, name):
     function, eager, make = CALLS[name]
