@@ -95,7 +95,8 @@ def jobs(kind: str, sigma: float, args: argparse.Namespace, contender: str) -> d
         trainer.train()
     if contender == "xops":
         fused = {entry.fusion.removeprefix("lora_") for entry in xops.report(trainer).fused}
-        layout = {"packed rows"} if args.packed else {"padding"} if sigma else set()
+        is_padded = sigma and samples_in_a_batch(kind, rows) > 1
+        layout = {"packed rows"} if args.packed else {"padding"} if is_padded else set()
         assert fused >= {"mlp", "norm", "qkv", "rope", "trl_head", *layout}, xops.report(trainer)
 
     batches = itertools.cycle(list(trainer.get_train_dataloader()))
@@ -110,9 +111,14 @@ def jobs(kind: str, sigma: float, args: argparse.Namespace, contender: str) -> d
     return {"both": lambda _: step}
 
 
-def real_share(shape: tuple[int, int], sigma: float) -> float:
+def samples_in_a_batch(kind: str, rows: int) -> int:
+    """DPO and GRPO make several rows of one sample, and these have the same length."""
+    return rows // {"sft": 1, "dpo": 2, "grpo": _GENERATIONS}[kind]
+
+
+def real_share(kind: str, shape: tuple[int, int], sigma: float) -> float:
     """Of a padded batch, on average."""
-    rows, median = shape
+    rows, median = samples_in_a_batch(kind, shape[0]), shape[1]
     batches = torch.tensor(samples.lengths(1000 * rows, median, sigma)).view(-1, rows)
     return float(batches.sum() / (batches.amax(1).sum() * rows))
 
@@ -138,7 +144,7 @@ def main() -> None:
     datasets.disable_progress_bars()
     workloads = []
     for kind, sigma in itertools.product(args.trainer, args.sigma):
-        layout = "packed" if args.packed else f"{real_share(args.shape, sigma):.0%} real"
+        layout = "packed" if args.packed else f"{real_share(kind, args.shape, sigma):.0%} real"
         make = functools.partial(jobs, kind, sigma, args)
         workloads.append(runner.Workload(f"{kind} {args.model}, {layout}", ("both",), make))
     runner.run(workloads, args, "TRL's trainers")
