@@ -76,6 +76,8 @@ def test_row_contenders_compute_the_same_gradients(text):
     ],
 )
 def test_the_other_benchmarks_run(module, options, expected):
+    if module == "trainers":
+        pytest.importorskip("trl", reason="needs trl")
     result = run_python("-m", f"benchmarks.{module}", "--rounds", "1", *options.split())
     assert expected in result.stdout
 
