@@ -1,6 +1,7 @@
 """Builds the CUDA extension, xops._C. Everything else about the package is in pyproject.toml."""
 
 import importlib.util
+import itertools
 import os
 import re
 import shlex
@@ -8,7 +9,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -20,16 +21,59 @@ OLDEST_CUDA = (12, 5)  # the first with cudaGetDriverEntryPointByVersion
 BYTES_PER_JOB = 2 << 30  # one nvcc run peaks at about 1 GB
 
 COMMON_FLAGS = ["-std=c++20", "-O3", "-DNDEBUG"]
-CXX_FLAGS = [*COMMON_FLAGS, "-g0", "-fvisibility=hidden"]
+CXX_FLAGS = [*COMMON_FLAGS, "-g0", "-fvisibility=hidden", "-Werror=switch"]
 NVCC_FLAGS = [*COMMON_FLAGS, "-Xcompiler=-fvisibility=hidden", "-Xptxas=--warn-on-spills"]
 HOPPER_TARGETS = ["-gencode=arch=compute_90a,code=sm_90a"]
 
 
-def portable_targets(cuda: str) -> list[str]:
-    """Machine code for each known generation, and PTX that the driver compiles for later ones."""
-    generations = (80, 90, 100, 120) if major(cuda) >= 13 else (80, 90)
-    targets = [f"arch=compute_{sm},code=sm_{sm}" for sm in generations]
-    return [f"-gencode={target}" for target in (*targets, "arch=compute_90,code=compute_90")]
+class Targets(NamedTuple):
+    """The compute capabilities that the row kernels are compiled for, such as 86."""
+
+    machine_code: list[int]
+    ptx: list[int]  # which the driver compiles for later GPUs
+
+    def nvcc_flags(self) -> list[str]:
+        pairs = [(sm, "sm") for sm in self.machine_code] + [(sm, "compute") for sm in self.ptx]
+        return [f"-gencode=arch=compute_{sm},code={kind}_{sm}" for sm, kind in pairs]
+
+    def macros(self) -> list[str]:
+        """For csrc/ops/tier.cpp."""
+        return [
+            f"-DXOPS_MACHINE_CODE={','.join(map(str, self.machine_code))}",
+            f"-DXOPS_OLDEST_PTX={min(self.ptx, default=9999)}",
+        ]
+
+
+def choose_targets(cuda: str) -> Targets:
+    """Those of TORCH_CUDA_ARCH_LIST, or else each known generation."""
+    if not os.environ.get("TORCH_CUDA_ARCH_LIST"):
+        return Targets([80, 90, 100, 120] if major(cuda) >= 13 else [80, 90], [90])
+    named = re.findall(r"code=(sm|compute)_(\d+)", " ".join(cpp_extension._get_cuda_arch_flags()))
+    machine_code = {int(sm) for kind, sm in named if kind == "sm" and int(sm) >= 80}
+    # From sm_90 on, a kernel has to wait for the one before it, which older PTX cannot say.
+    ptx = {max(90, int(sm)) for kind, sm in named if kind == "compute"}
+    if not machine_code:
+        sys.exit(
+            f"xops: TORCH_CUDA_ARCH_LIST is {os.environ['TORCH_CUDA_ARCH_LIST']}, but the kernels "
+            "need 8.0 or later. Add such a GPU to it, or unset it."
+        )
+    return Targets(sorted(machine_code), sorted(ptx))
+
+
+def write_instances(folder: Path) -> list[str]:
+    """A source file for each row of the GEMM's table and each dtype, to compile in parallel."""
+    rows = (ROOT / "csrc/gemm/sm90/table.h").read_text().count("{Kind::")
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = []
+    for row, dtype in itertools.product(range(rows), ("bf16", "fp16")):
+        macros = {"XOPS_ROW": row, "XOPS_ROWS": rows, "XOPS_TYPE": dtype}
+        text = "".join(f"#define {name} {value}\n" for name, value in macros.items())
+        text += '#include "gemm/sm90/instance.cuh"\n'
+        path = folder / f"row_{row}_{dtype}.cu"
+        if not path.exists() or path.read_text() != text:  # a new date would compile it again
+            path.write_text(text)
+        paths.append(str(path))
+    return paths
 
 
 def sources(*patterns: str) -> list[str]:
@@ -159,13 +203,14 @@ class BuildKernels(cpp_extension.BuildExtension):
         super().run()
 
     def build_extension(self, extension: Extension) -> None:
-        # An extension has one set of nvcc flags, and these files are for sm_90a alone.
-        extension.extra_objects = self.compiler.compile(
-            sources("csrc/gemm/instances/*.cu"),
-            output_dir=os.path.join(self.build_temp, "hopper"),
-            include_dirs=extension.include_dirs,
-            extra_postargs={"cxx": [], "nvcc": NVCC_FLAGS + HOPPER_TARGETS},
-        )
+        # An extension has one set of nvcc flags, and the fused GEMM is for sm_90a alone.
+        if 90 in choose_targets(str(torch.version.cuda)).machine_code:
+            extension.extra_objects = self.compiler.compile(
+                write_instances(Path(self.build_temp, "instances")),
+                output_dir=os.path.join(self.build_temp, "hopper"),
+                include_dirs=extension.include_dirs,
+                extra_postargs={"cxx": [], "nvcc": NVCC_FLAGS + HOPPER_TARGETS},
+            )
         super().build_extension(extension)
 
 
@@ -177,11 +222,12 @@ def extension_options() -> dict[str, Any]:
     extension = Extension(
         "xops._C",
         sources("csrc/**/*.cpp", "csrc/rowwise/*.cu"),
-        depends=sources("csrc/**/*.h", "csrc/**/*.cuh", "csrc/gemm/instances/*.cu"),
+        depends=sources("csrc/**/*.h", "csrc/**/*.cuh"),
         define_macros=[("TORCH_TARGET_VERSION", "0x020b000000000000"), ("USE_CUDA", None)],
         language="c++",
     )
-    flags: Any = {"cxx": CXX_FLAGS, "nvcc": NVCC_FLAGS + portable_targets(cuda)}
+    targets = choose_targets(cuda)
+    flags: Any = {"cxx": CXX_FLAGS + targets.macros(), "nvcc": NVCC_FLAGS + targets.nvcc_flags()}
     extension.extra_compile_args = flags
     fetch_compiler = find_toolkit(cuda) is None and major(cuda) >= 13
     return {

@@ -8,17 +8,19 @@ It needs the extension, but no GPU.
 """
 
 import argparse
+import functools
 import itertools
 import json
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 from benchmarks.tiles import LAUNCHES
 from xops import _C
-from xops.functional.explain import step_products
+from xops.functional.explain import record_step
 
 NAMES = [name for name, value in vars(_C.Costs).items() if isinstance(value, property)]
 # Keeps a constant where it is if the measurements say nothing about it.
@@ -28,12 +30,18 @@ Row = dict[str, Any]
 Values = NDArray[np.float64]
 
 
+@functools.cache
+def step_products(t: int, d: int, h: int, sm_count: int) -> list[_C.Shape]:
+    sizes = (t, d), (h, d), (h, d), (d, h)
+    inputs = [torch.empty(size, device="meta", dtype=torch.bfloat16) for size in sizes]
+    return [shape for launch in record_step(inputs, sm_count) for shape in launch.shapes]
+
+
 def estimate(row: Row, costs: _C.Costs, sm_count: int) -> float:
     """The planner's time for a launch that benchmarks.tiles has forced."""
-    t, d, h = row["shape"]
-    shapes, place = list(step_products(t, d, h, d).values()), list(LAUNCHES).index(row["launch"])
+    shapes, place = step_products(*row["shape"], sm_count), list(LAUNCHES).index(row["launch"])
     products = shapes[place:] if row["launch"] == "grads" else [shapes[place]]
-    choice = row["tile"], _C.Shared.__members__[row["shared"]], row["splits"]
+    choice = row["tile"], _C.Multicast.__members__[row["multicast"]], row["splits"]
     return _C.estimate(LAUNCHES[row["launch"]], products, sm_count, costs, *choice)
 
 

@@ -70,7 +70,7 @@ def split_by_launch(events: list[Any]) -> list[dict[str, list[float]]]:
             after = {"gate_up": "down", "gate_up_grad": "grads"}.get(launch, launch)
             now = (
                 "gate_up"
-                if "GateUpArgs" in name
+                if "GateUpEpilogue" in name
                 else "gate_up_grad"
                 if "GateUpGrad" in name
                 else after
@@ -127,7 +127,9 @@ def tabulate(
 def describe(row: dict[str, Any]) -> str:
     tile = _C.tiles(LAUNCHES[row["launch"]])[row["tile"]]
     schedule = "ping-pong" if tile.pingpong else "cooperative"
-    return f"{tile.m}x{tile.n} {schedule}, sharing {row['shared'].name}, {row['splits']} splits"
+    return (
+        f"{tile.m}x{tile.n} {schedule}, multicast {row['multicast'].name}, {row['splits']} splits"
+    )
 
 
 def print_choices(rows: list[dict[str, Any]]) -> None:
@@ -141,7 +143,7 @@ def print_choices(rows: list[dict[str, Any]]) -> None:
 
 
 def write_json(rows: list[dict[str, Any]], path: Path) -> None:
-    path.write_text(json.dumps(rows, default=lambda shared: shared.name))
+    path.write_text(json.dumps(rows, default=lambda multicast: multicast.name))
 
 
 def main() -> None:
@@ -154,8 +156,11 @@ def main() -> None:
     parser.add_argument("--json", type=Path, metavar="FILE")
     args = parser.parse_args()
     tiles = range(max(len(_C.tiles(kind)) for kind in LAUNCHES.values()))
-    choices = itertools.product(tiles, _C.Shared.__members__.values(), args.splits)
-    settings = [{}, *({"tile": t, "shared": s, "splits": k, "products": 4} for t, s, k in choices)]
+    choices = itertools.product(tiles, _C.Multicast.__members__.values(), args.splits)
+    settings = [
+        {},
+        *({"tile": t, "multicast": s, "splits": k, "products": 4} for t, s, k in choices),
+    ]
     passes = ("inference",) if args.inference else ("both",)
     rows = []
     for size in tqdm(args.shapes, unit="shape"):

@@ -10,7 +10,8 @@
 #include <string>
 #include <vector>
 
-#include "gemm/cost.h"
+#include "gemm/sm90/cost.h"
+#include "layers/explain.h"
 #include "ops/tier.h"
 
 namespace py = pybind11;
@@ -51,12 +52,12 @@ void bind_planner(py::module_& m) {
       .value("linear", Kind::kLinear)
       .value("gate_up", Kind::kGateUp)
       .value("gate_up_grad", Kind::kGateUpGrad)
-      .value("live", Kind::kLive)
+      .value("dynamic", Kind::kDynamic)
       .value("softmax", Kind::kSoftmax);
-  py::enum_<Shared>(m, "Shared")
-      .value("none", Shared::kNone)
-      .value("a", Shared::kA)
-      .value("b", Shared::kB);
+  py::enum_<Multicast>(m, "Multicast")
+      .value("none", Multicast::kNone)
+      .value("a", Multicast::kA)
+      .value("b", Multicast::kB);
   py::enum_<Masking>(m, "Masking")
       .value("none", Masking::kNone)
       .value("operand", Masking::kOperand)
@@ -74,7 +75,7 @@ void bind_planner(py::module_& m) {
            "m"_a, "n"_a, "k"_a, "terms"_a = 1, "transposed_b"_a = false, "float_out"_a = false);
   py::class_<Grid>(m, "Grid")
       .def_readonly("splits", &Grid::splits)
-      .def_readonly("shared", &Grid::shared);
+      .def_readonly("multicast", &Grid::multicast);
   py::class_<Plan>(m, "Plan")
       .def_readonly("tile", &Plan::tile)
       .def_readonly("blocks", &Plan::blocks)
@@ -95,16 +96,30 @@ void bind_planner(py::module_& m) {
   m.def("plan", [](Kind kind, const std::vector<Shape>& shapes, int sm_count) {
     return cached_plan(kind, shapes, sm_count);
   });
-  m.def("next_launch_size", [](const std::vector<Shape>& shapes, int sm_count, bool frees_memory) {
-    return next_launch_size(shapes, sm_count, frees_memory);
-  });
   m.def(
       "constrain",
-      [](Kind kind, std::optional<int> tile, std::optional<Shared> shared,
-         std::optional<int> splits, std::optional<int> band,
-         std::optional<int> products) { constrain(kind, {tile, shared, splits, band, products}); },
-      "kind"_a, "tile"_a = py::none(), "shared"_a = py::none(), "splits"_a = py::none(),
-      "band"_a = py::none(), "products"_a = py::none());
+      [](Kind kind, std::optional<int> tile, std::optional<Multicast> multicast,
+         std::optional<int> splits, std::optional<int> group, std::optional<int> products) {
+        constrain(kind, {tile, multicast, splits, group, products});
+      },
+      "kind"_a, "tile"_a = py::none(), "multicast"_a = py::none(), "splits"_a = py::none(),
+      "group"_a = py::none(), "products"_a = py::none());
+}
+
+void bind_explain(py::module_& m) {
+  py::class_<ExplainedInput>(m, "ExplainedInput")
+      .def(py::init([](uintptr_t address, std::array<int64_t, 2> sizes,
+                       std::array<int64_t, 2> strides, DType dtype, DType gradient_dtype) {
+        return ExplainedInput{
+            {reinterpret_cast<void*>(address), sizes[0], sizes[1], strides[0], strides[1], dtype},
+            gradient_dtype};
+      }));
+  py::class_<gemm::Launch>(m, "Launch")
+      .def_readonly("kind", &gemm::Launch::kind)
+      .def_readonly("plan", &gemm::Launch::plan)
+      .def_readonly("names", &gemm::Launch::names)
+      .def_readonly("shapes", &gemm::Launch::shapes);
+  m.def("explain_gated_mlp", explain_gated_mlp);
 }
 
 void bind_costs(py::module_& m) {
@@ -132,8 +147,8 @@ void bind_costs(py::module_& m) {
       .def_readwrite("sum_launch", &Costs::sum_launch)
       .def_readwrite("sum_byte", &Costs::sum_byte);
   m.def("estimate", [](Kind kind, const std::vector<Shape>& shapes, int sm_count,
-                       const Costs& costs, int tile, Shared shared, int splits) {
-    return plan(kind, shapes, sm_count, {tile, shared, splits}, costs).microseconds;
+                       const Costs& costs, int tile, Multicast multicast, int splits) {
+    return plan(kind, shapes, sm_count, {tile, multicast, splits}, costs).microseconds;
   });
 }
 
@@ -144,5 +159,6 @@ PYBIND11_MODULE(_C, m) {
   m.def("build_info", xops::build_info);
   xops::bind_tiers(m);
   xops::bind_planner(m);
+  xops::bind_explain(m);
   xops::bind_costs(m);
 }

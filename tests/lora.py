@@ -9,8 +9,9 @@ import torch.nn.functional as F
 
 import xops
 from tests.inputs import mlp_inputs, qkv_inputs, tensor
+from xops._ops.activation import SILU
 from xops._ops.dropout import LEVELS, dropped
-from xops.functional.adapted import draw_seed
+from xops.functional.layers import Layer, draw_seed, mlp
 from xops.testing import assert_matches
 
 
@@ -105,3 +106,9 @@ class Adapted:
     def check(self, *args, autocast=None, draws=2, **options):
         inputs = [self.inputs(*args, **options) for _ in range(draws)]
         assert_matches(self.fused, self.eager, *inputs, autocast=autocast)
+
+
+def residual_mlp(case, residual, x, *rest):
+    """residual + case.call(x, *rest) from one op, as a patched model computes it."""
+    layers = list(map(Layer, rest[:3], rest[3:6], case.adapters(rest[6:])))
+    return mlp(x, layers, SILU, case.recompute, residual)

@@ -12,7 +12,7 @@ import torch
 import xops
 from tests.calls import joined
 from tests.inputs import loss_inputs, mlp_inputs, norm_inputs, rope_inputs, tensor
-from tests.lora import Adapted
+from tests.lora import Adapted, residual_mlp
 from tests.references import both_log_probs, both_losses, fused_norm
 from tests.support import constrained, step
 from xops import _C
@@ -23,11 +23,15 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # where only this scrip
 def gemms():
     mlp = mlp_inputs(DEVICE, t=296, d=136, h=264)
     loss = loss_inputs(DEVICE, t=296, d=136, v=341)
-    for kind, shared in itertools.product(*(e.__members__.values() for e in (_C.Kind, _C.Shared))):
-        in_loss = kind in (_C.Kind.live, _C.Kind.softmax)
+    for kind, multicast in itertools.product(
+        *(e.__members__.values() for e in (_C.Kind, _C.Multicast))
+    ):
+        in_loss = kind in (_C.Kind.dynamic, _C.Kind.softmax)
         for tile in range(len(_C.tiles(kind))):
-            with constrained(kind, tile=tile, shared=shared):
+            with constrained(kind, tile=tile, multicast=multicast):
                 step(*((both_losses()[0], loss) if in_loss else (xops.swiglu, mlp)))
+                if kind == _C.Kind.linear:
+                    residual_mlp(Adapted("swiglu", ((),) * 3), mlp["x"], *mlp.values())
                 if kind == _C.Kind.softmax:
                     step(joined(both_log_probs()[0]), loss)
 
@@ -36,11 +40,11 @@ def adapters():
     case = Adapted("swiglu", ((16,), (72,), (8, 8)), (0.3,))
     inputs = case.inputs(DEVICE, t=296, d=136, h=840)
     for kind in (_C.Kind.linear, _C.Kind.gate_up_grad):
-        for tile, shared in itertools.product(
-            range(len(_C.tiles(kind))), _C.Shared.__members__.values()
+        for tile, multicast in itertools.product(
+            range(len(_C.tiles(kind))), _C.Multicast.__members__.values()
         ):
             if _C.tiles(kind)[tile].masking != _C.Masking.none:
-                with constrained(kind, tile=tile, shared=shared):
+                with constrained(kind, tile=tile, multicast=multicast):
                     step(case.call, inputs)
 
 

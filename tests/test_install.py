@@ -14,7 +14,7 @@ from tests.support import ROOT, run_python
 
 @pytest.fixture
 def build(monkeypatch):
-    for name in ("CUDA_HOME", "CUDA_PATH"):
+    for name in ("CUDA_HOME", "CUDA_PATH", "TORCH_CUDA_ARCH_LIST"):
         monkeypatch.delenv(name, raising=False)
     functions = runpy.run_path(str(ROOT / "setup.py"))
     monkeypatch.setattr("sys.path", [])  # hides NVIDIA's wheels, if they are installed
@@ -77,6 +77,27 @@ def test_a_torch_without_cuda_builds_no_extension(build, monkeypatch):
 @pytest.mark.parametrize(("cores", "gigabytes", "jobs"), [(64, 8, 4), (2, 64, 2), (8, 1, 1)])
 def test_the_job_count_follows_memory(build, cores, gigabytes, jobs):
     assert build["job_count"](cores, gigabytes << 30) == jobs
+
+
+@pytest.mark.parametrize(
+    ("named", "machine_code", "ptx"),
+    [
+        ("", [80, 90, 100, 120], [90]),
+        ("8.0", [80], []),
+        ("7.5 8.6;9.0a", [86, 90], []),
+        ("8.0+PTX", [80], [90]),
+        ("Hopper", [90], [90]),
+    ],
+)
+def test_the_targets_follow_torch_cuda_arch_list(build, monkeypatch, named, machine_code, ptx):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", named)
+    assert build["choose_targets"]("13.0") == (machine_code, ptx)
+
+
+def test_a_list_of_old_gpus_stops_with_the_fix(build, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5")
+    with pytest.raises(SystemExit, match=r"is 7\.5, but the kernels need 8\.0 or later"):
+        build["choose_targets"]("13.0")
 
 
 WITHOUT_EXTENSION = "import sys; sys.modules['xops._C'] = None\n"

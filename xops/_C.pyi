@@ -1,4 +1,5 @@
 import enum
+from collections.abc import Sequence
 
 class Tier(enum.Enum):
     hopper = 0
@@ -14,10 +15,10 @@ class Kind(enum.Enum):
     linear = 0
     gate_up = 1
     gate_up_grad = 2
-    live = 3
+    dynamic = 3
     softmax = 4
 
-class Shared(enum.Enum):
+class Multicast(enum.Enum):
     none = 0
     a = 1
     b = 2
@@ -46,7 +47,7 @@ class Shape:
 
 class Grid:
     splits: int
-    shared: Shared
+    multicast: Multicast
 
 class Plan:
     tile: int
@@ -55,8 +56,25 @@ class Plan:
     grids: list[Grid]
     def tiles_of(self, block: int, /) -> list[tuple[int, int, int, int, int]]: ...
 
+class ExplainedInput:
+    def __init__(
+        self,
+        address: int,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        dtype: DType,
+        gradient_dtype: DType,
+        /,
+    ) -> None: ...
+
+class Launch:
+    kind: Kind
+    plan: Plan
+    names: list[str]
+    shapes: list[Shape]
+
 class Costs:
-    """It has a float for each constant of csrc/gemm/cost.h."""
+    """It has a float for each constant of csrc/gemm/sm90/cost.h."""
 
 def build_info() -> dict[str, str]: ...
 def choose_tier(capability: int, dtype: DType | None, /) -> tuple[Tier, str]: ...
@@ -70,16 +88,18 @@ def estimate(
     sm_count: int,
     costs: Costs,
     tile: int,
-    shared: Shared,
+    multicast: Multicast,
     splits: int,
     /,
 ) -> float: ...
-def next_launch_size(shapes: list[Shape], sm_count: int, frees_memory: bool, /) -> int: ...
+def explain_gated_mlp(
+    x: ExplainedInput, w1: ExplainedInput, w2: ExplainedInput, w3: ExplainedInput, sm_count: int, /
+) -> list[Launch]: ...
 def constrain(
     kind: Kind,
     tile: int | None = None,
-    shared: Shared | None = None,
+    multicast: Multicast | None = None,
     splits: int | None = None,
-    band: int | None = None,
+    group: int | None = None,
     products: int | None = None,
 ) -> None: ...

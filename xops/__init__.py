@@ -1,10 +1,10 @@
 """Fused CUDA kernels for the hot path of a transformer, as PyTorch ops."""
 
-from xops.functional.adapted import LoRA
 from xops.functional.cross_entropy import linear_cross_entropy
 from xops.functional.explain import explain
 from xops.functional.gated_mlp import geglu, swiglu, swiglu_packed
 from xops.functional.gated_mul import gelu_mul, silu_mul
+from xops.functional.layers import LoRA
 from xops.functional.log_probs import LogProbs, linear_log_probs
 from xops.functional.lora import lora_geglu, lora_linear, lora_qkv, lora_swiglu
 from xops.functional.operand_sum import gemm_fused_operand_sum

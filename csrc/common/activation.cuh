@@ -89,6 +89,21 @@ struct GeluTanh {
   }
 };
 
+// The activations that one GEMM kernel has. with() calls f with the one that a launch names.
+struct OnlySilu {
+  template <class F>
+  static __device__ __forceinline__ void with(Activation, F&& f) {
+    f(Silu{});
+  }
+};
+
+struct EitherGelu {
+  template <class F>
+  static __device__ __forceinline__ void with(Activation activation, F&& f) {
+    activation == Activation::kGeluTanh ? f(GeluTanh{}) : f(Gelu{});
+  }
+};
+
 template <class T, class Act>
 __device__ __forceinline__ float gated(float gate, float up) {
   return Act::template at<T>(gate).value * up;

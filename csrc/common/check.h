@@ -9,9 +9,17 @@
 
 namespace xops {
 
-inline void check(bool condition, const char* message) {
-  if (!condition) throw std::runtime_error(std::string("xops: ") + message);
+[[noreturn]] inline void fail(const std::string& message) {
+  throw std::runtime_error("xops: " + message);
 }
+
+inline void check(bool condition, const char* message) {
+  if (!condition) fail(message);
+}
+
+// For a condition on an op's arguments. The error quotes it.
+#define XOPS_REQUIRE(condition) \
+  ::xops::check(bool(condition), "the arguments fail `" #condition "`")
 
 // For a size that the caller chose. Python sees a ValueError.
 inline void check_limit(int64_t size, int64_t limit, const char* what, const char* limit_text) {

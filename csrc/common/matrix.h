@@ -8,8 +8,34 @@
 namespace xops {
 
 enum class DType { kBFloat16, kFloat16, kFloat32 };
+inline constexpr int kDTypeCount = 3;
 
-XOPS_HOST_DEVICE constexpr int size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+// Code that depends on the dtype has a switch without a default, so a new one fails to compile.
+XOPS_HOST_DEVICE constexpr int size_of(DType dtype) {
+  switch (dtype) {
+    case DType::kBFloat16:
+    case DType::kFloat16:
+      return 2;
+    case DType::kFloat32:
+      return 4;
+  }
+  __builtin_unreachable();
+}
+
+inline const char* name_of(DType dtype) {
+  switch (dtype) {
+    case DType::kBFloat16:
+      return "bfloat16";
+    case DType::kFloat16:
+      return "float16";
+    case DType::kFloat32:
+      return "float32";
+  }
+  __builtin_unreachable();
+}
+
+// The row stride of the matrices that xops lays out itself: rows begin on 128-byte lines.
+inline int64_t padded(int64_t cols) { return round_up(cols, 64); }
 
 // A strided matrix that owns nothing. Strides count elements, and a vector is one row. The default
 // value stands for an absent operand and is false.

@@ -14,6 +14,13 @@ namespace xops {
 using bf16 = __nv_bfloat16;
 using fp16 = __half;
 
+template <class T>
+inline constexpr DType kDTypeOf = T::has_no_dtype;
+template <>
+inline constexpr DType kDTypeOf<bf16> = DType::kBFloat16;
+template <>
+inline constexpr DType kDTypeOf<fp16> = DType::kFloat16;
+
 // Calls f with a value of the type that `dtype` names.
 #pragma nv_exec_check_disable
 template <class F>
@@ -58,6 +65,18 @@ __device__ __forceinline__ uint32_t pack(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
   return pair;
+}
+
+// Needs sm_90.
+template <class T>
+__device__ __forceinline__ uint32_t add_pairs(uint32_t a, uint32_t b) {
+  uint32_t sum;
+  if constexpr (std::is_same_v<T, bf16>) {
+    asm("add.rn.bf16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
+  } else {
+    asm("add.rn.f16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
+  }
+  return sum;
 }
 
 template <class T>

@@ -24,9 +24,9 @@ struct alignas(16) PartialStatistics {
 
 // What the epilogue leaves for each column of tiles and each row.
 struct SoftmaxTiles {
-  const PartialSoftmax* partials;
-  const PartialStatistics* statistics;  // optional
-  int cols;                             // of a tile
+  PartialSoftmax* partials;
+  PartialStatistics* statistics;  // optional
+  int cols;                       // of a tile
 };
 
 // With gradients of the logsumexp or the entropy, a logit's gradient is its probability times

@@ -1,7 +1,7 @@
 // What every op does with its arguments before a kernel sees them.
 //
-// These checks keep the kernels inside their memory, and say little. When one fails, the Python
-// side runs its own, which name the argument; so a correct call pays for these alone.
+// These checks keep the kernels inside their memory. When one fails, the Python side runs its own,
+// which say what was expected; so a correct call pays for these alone.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
@@ -15,25 +15,29 @@
 
 namespace xops {
 
-inline void require(bool condition) {
-  check(condition, "the arguments' shapes, dtypes or devices do not fit together");
-}
-
-// `tensor` has these sizes, and the CUDA device of `first`.
-inline void require_beside(const Tensor& first, const Tensor& tensor, const Sizes& sizes) {
-  require(first.is_cuda() && tensor.is_cuda() &&
-          tensor.get_device_index() == first.get_device_index() &&
-          std::ranges::equal(tensor.sizes(), sizes));
+// `tensor` has these sizes, the CUDA device of `first`, and this type if one is given.
+inline void require_beside(const char* name, const Tensor& first, const Tensor& tensor,
+                           SizesView sizes, std::optional<TypeCode> type = {}) {
+  const auto unless = [&](bool fits, const char* what) {
+    if (!fits)
+      fail(std::string(name) + " has a " + what + " that does not fit the other arguments");
+  };
+  unless(
+      first.is_cuda() && tensor.is_cuda() && tensor.get_device_index() == first.get_device_index(),
+      "device");
+  unless(std::ranges::equal(tensor.sizes(), sizes), "shape");
+  unless(!type || type_code(tensor) == type, "dtype");
 }
 
 // It also has the dtype of `first`.
-inline void require_like(const Tensor& first, const Tensor& tensor, const Sizes& sizes) {
-  require_beside(first, tensor, sizes);
-  require(tensor.scalar_type() == first.scalar_type());
+inline void require_like(const char* name, const Tensor& first, const Tensor& tensor,
+                         SizesView sizes) {
+  require_beside(name, first, tensor, sizes, type_code(first));
 }
 
-inline void require_like(const Tensor& first, const OptionalTensor& tensor, const Sizes& sizes) {
-  if (tensor) require_like(first, *tensor, sizes);
+inline void require_like(const char* name, const Tensor& first, const OptionalTensor& tensor,
+                         SizesView sizes) {
+  if (tensor) require_like(name, first, *tensor, sizes);
 }
 
 inline Activation to_activation(int64_t value) {

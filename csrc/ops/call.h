@@ -3,14 +3,14 @@
 #pragma once
 
 #include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/stableivalue_conversions.h>
 #include <torch/csrc/stable/tensor.h>
 
 #include <optional>
 #include <vector>
 
-#include "common/device.h"
-#include "common/matrix.h"
 #include "common/rows.h"
+#include "gemm/queue.h"
 #include "ops/tier.h"
 
 namespace xops {
@@ -21,11 +21,19 @@ using Tensors = std::vector<Tensor>;
 using Sizes = std::vector<int64_t>;
 using torch::headeronly::ScalarType;
 
-std::optional<DType> kernel_dtype(ScalarType type);
-ScalarType scalar_type(DType dtype);
-Tier tier_for(const Tensor& tensor);
+using SizesView = torch::headeronly::IntHeaderOnlyArrayRef;
 
-Sizes sizes_of(const Tensor& tensor);
+// The number that the stable ABI's C functions know a dtype by. A ScalarType takes a dozen calls.
+using TypeCode = int32_t;
+TypeCode type_code(const Tensor& tensor);
+TypeCode type_code(DType dtype);
+inline TypeCode type_code(ScalarType type) {
+  return torch::stable::detail::to<TypeCode>(torch::stable::detail::from(type));
+}
+
+std::optional<DType> kernel_dtype(TypeCode type);
+DType dtype_of(const Tensor& tensor);  // which has to be one of those
+Tier tier_for(const Tensor& tensor);
 
 // The product of all sizes but the last.
 int64_t token_count(const Tensor& tensor);
@@ -38,50 +46,33 @@ T* data(const Tensor& tensor) {
 // The tensor's sizes with the last one replaced.
 Sizes with_width(const Tensor& tensor, int64_t width);
 
-// The row stride of the matrices that xops lays out itself: rows begin on 128-byte lines.
-inline int64_t padded(int64_t cols) { return round_up(cols, 64); }
-
-class Call {
+class Call final : public Runtime {
  public:
   // `first` is a CUDA tensor outside the reference tier, and gives the device and the dtype.
   explicit Call(const Tensor& first);
 
   const Stream& stream() const { return stream_; }
-  DType dtype() const { return dtype_; }
-  bool hopper() const { return hopper_; }
+  DType dtype() const { return queue.dtype; }
 
   // Refuses sizes that this tier's matrix products cannot have.
   void require_product_sizes(std::initializer_list<int64_t> sizes) const;
 
-  // For the status of a call into PyTorch that needs up to `bytes` of memory of its own.
-  void check_torch(int status, const char* action, int64_t bytes = 0) const;
-
-  Tensor empty(const Sizes& sizes, DType dtype) const;
-  Tensor empty(const Sizes& sizes, const Sizes& strides, DType dtype) const;
+  // Each of these appends a tensor to the results.
+  Matrix new_result(SizesView sizes, DType dtype);
+  Matrix new_result(SizesView sizes) { return new_result(sizes, dtype()); }
+  const Tensor& new_strided_result(SizesView sizes, SizesView strides);
   // Every row has room for padded() elements, the last one too.
-  Tensor empty_padded(const Sizes& sizes, DType dtype) const;
-  Tensor empty_int32() const;  // a scalar
-  Tensor empty_int64(const Sizes& sizes) const;
-
-  // A new tensor at the end of `results`, as a matrix.
-  Matrix result(Tensors& results, const Sizes& sizes, DType dtype) {
-    return view(results.emplace_back(empty(sizes, dtype)));
-  }
-
-  // A padded matrix that lives until release() or the end of the call.
-  Matrix scratch(int64_t rows, int64_t cols, DType dtype);
+  const Tensor& new_padded_result(SizesView sizes);
   template <class T>
-  T* array(int64_t count) {  // likewise
-    return static_cast<T*>(scratch(1, ceil_div(count * sizeof(T), 4), DType::kFloat32).data);
+  T* new_array(SizesView sizes) {
+    return data<T>(results_.emplace_back(
+        empty(sizes, type_code(torch::headeronly::CppTypeToScalarType<T>::value))));
   }
-  Matrix dense_scratch(int64_t rows, int64_t cols, DType dtype) {
-    return {scratch(1, rows * cols, dtype).data, rows, cols, cols, 1, dtype};
-  }
-  // From here on, small scratch matrices share one allocation, which lives to the end of the call.
-  void pool_scratch();
-  void release(const Matrix& scratch);
-  size_t scratch_count() const { return kept_.size(); }
-  void release_since(size_t count) { kept_.erase(kept_.begin() + count, kept_.end()); }
+  // A result that is allocated when it is placed. These come last, in the order of their indices.
+  Result declare(int index, const char* name, SizesView sizes, DType dtype);
+
+  // Launches what the queue has held back, and returns the results.
+  Tensors finish();
 
   // The last dimension as columns and all others as rows. Copies only if no one stride spans them.
   Matrix view(const Tensor& tensor);
@@ -93,25 +84,42 @@ class Call {
     return tensor ? rows(*tensor) : NumberedRows{};
   }
 
-  // The tensor itself if it is contiguous, and else a copy. It may have any dtype.
-  Tensor contiguous(const Tensor& tensor) const;
+  // The tensor itself if it is contiguous, and else a copy that lives to the end of the call.
+  Tensor contiguous(const Tensor& tensor);
 
   // Notes a tensor whose memory a matrix may lie in, as view() does.
   void note_owner(const Tensor& tensor) { owners_.push_back(tensor); }
+
+ private:
+  struct Declared {
+    int index;
+    Sizes sizes;
+    DType dtype;
+    OptionalTensor tensor;
+  };
+
+  void* allocate(int64_t bytes) override;
+  void release(void* memory) override;
+  void* result(int index) override;
+  // These are in blas.cpp.
+  void multiply(const Matrix& a, const Matrix& b, const Matrix& addend, const Matrix& out) override;
+  void multiply_into_float(const Matrix& a, const Matrix& b, const Matrix& out, bool accumulate);
+  void sum_columns(const Matrix& matrix, const Matrix& sums) override;
   // A tensor over the matrix's memory, for PyTorch's own kernels. A vector drops its one row.
   Tensor borrow(const Matrix& matrix, bool as_vector = false) const;
 
- private:
-  Tensor allocate(const Sizes& sizes, const Sizes& strides, int32_t shim_dtype) const;
-  const Tensor& dense_copy(const Tensor& tensor);
+  // For the status of a call into PyTorch that needs up to `bytes` of memory of its own.
+  void check_torch(int status, const char* action, int64_t bytes = 0) const;
+  Tensor empty(SizesView sizes, TypeCode type) const;
+  Tensor empty(SizesView sizes, SizesView strides, TypeCode type) const;
 
   const torch::stable::accelerator::DeviceGuard guard_;
   Stream stream_;
-  DType dtype_;
-  bool hopper_;
-  Tensors kept_, owners_;
-  OptionalTensor pool_;
-  int64_t pool_left_ = 0;
+  Tensors scratch_, owners_, results_;
+  std::vector<Declared> declared_;
+
+ public:
+  Queue queue;
 };
 
 }  // namespace xops

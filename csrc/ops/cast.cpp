@@ -10,18 +10,16 @@ Tensors cast(Tensors tensors, ScalarType type) {
     return tensor.is_cuda() && tensor.get_device_index() == tensors[0].get_device_index() &&
            tier_for(tensor) != Tier::kReference && tensor.numel() > 0;
   };
-  if (tensors.empty() || !kernel_dtype(type) || !std::ranges::all_of(tensors, fits)) {
+  if (tensors.empty() || !kernel_dtype(type_code(type)) || !std::ranges::all_of(tensors, fits)) {
     return run_reference<Tensors>("cast", tensors, type);
   }
   Call call(tensors[0]);
-  Tensors results;
   std::vector<rowwise::Copy> jobs;
-  for (const Tensor& tensor : tensors) {
-    results.push_back(call.empty(sizes_of(tensor), *kernel_dtype(type)));
-    jobs.push_back({call.view(tensor), call.view(results.back())});
-  }
+  for (const Tensor& tensor : tensors)
+    jobs.push_back(
+        {call.view(tensor), call.new_result(tensor.sizes(), *kernel_dtype(type_code(type)))});
   rowwise::copy(jobs, call.stream());
-  return results;
+  return call.finish();
 }
 
 }  // namespace

@@ -7,10 +7,9 @@ namespace {
 
 // The width of the result.
 int64_t require_fit(const Tensor& gate, const OptionalTensor& up) {
-  require(gate.is_cuda());
-  require_like(gate, up, sizes_of(gate));
+  require_like("up", gate, up, gate.sizes());
   if (up) return gate.dim() == 0 ? 1 : gate.sizes().back();
-  require(gate.dim() >= 1 && gate.sizes().back() % 2 == 0);
+  XOPS_REQUIRE(gate.dim() >= 1 && gate.sizes().back() % 2 == 0);
   return gate.sizes().back() / 2;
 }
 
@@ -33,25 +32,23 @@ Tensor forward(Tensor gate, OptionalTensor up, int64_t activation) {
     return run_reference<Tensor>("gated_mul_forward", gate, up, activation);
   }
   Call call(gate);
-  const Tensor hidden = call.empty(result_sizes(gate, h), call.dtype());
+  const Matrix hidden = call.new_result(result_sizes(gate, h));
   const auto [g, u] = view_pair(call, gate, up);
-  rowwise::gated_forward({g, u, call.view(hidden)}, to_activation(activation), call.stream());
-  return hidden;
+  rowwise::gated_forward({g, u, hidden}, to_activation(activation), call.stream());
+  return call.finish()[0];
 }
 
 Tensors backward(Tensor dhidden, Tensor gate, OptionalTensor up, int64_t activation,
                  bool wants_gate, bool wants_up) {
-  require_like(gate, dhidden, result_sizes(gate, require_fit(gate, up)));
-  require(up || (wants_gate && !wants_up));
+  require_like("dhidden", gate, dhidden, result_sizes(gate, require_fit(gate, up)));
+  XOPS_REQUIRE(up || (wants_gate && !wants_up));
   if (tier_for(gate) == Tier::kReference || gate.numel() == 0) {
     return run_reference<Tensors>("gated_mul_backward", dhidden, gate, up, activation, wants_gate,
                                   wants_up);
   }
   Call call(gate);
-  Tensors results;
   const auto allocate = [&](bool wanted) {
-    return wanted ? call.view(results.emplace_back(call.empty(sizes_of(gate), call.dtype())))
-                  : Matrix{};
+    return wanted ? call.new_result(gate.sizes()) : Matrix{};
   };
   rowwise::GatedGradArgs args{call.view(dhidden)};
   std::tie(args.gate, args.up) = view_pair(call, gate, up);
@@ -59,7 +56,7 @@ Tensors backward(Tensor dhidden, Tensor gate, OptionalTensor up, int64_t activat
   args.dup = allocate(wants_up);
   if (!up) std::tie(args.dgate, args.dup) = halves(args.dgate);
   rowwise::gated_backward(args, to_activation(activation), call.stream());
-  return results;
+  return call.finish();
 }
 
 }  // namespace

@@ -1,17 +1,16 @@
 // RMSNorm. xops/_ops/rms_norm.py documents the ops.
 #include "ops/arguments.h"
 #include "rowwise/norm.h"
-#include "rowwise/rowwise.h"
 
 namespace xops {
 namespace {
 
 // Whether the kernels take these arguments.
 bool require_fit(const Tensor& x, const OptionalTensor& weight, double eps, double offset) {
-  require(x.is_cuda() && x.dim() >= 1 && eps >= 0 && (weight || offset == 0));
-  if (weight) require_beside(x, *weight, {x.sizes().back()});
+  XOPS_REQUIRE(x.dim() >= 1 && eps >= 0 && (weight || offset == 0));
+  if (weight) require_beside("weight", x, *weight, {x.sizes().back()});
   return tier_for(x) != Tier::kReference && x.numel() > 0 &&
-         (!weight || kernel_dtype(weight->scalar_type()));
+         (!weight || kernel_dtype(type_code(*weight)));
 }
 
 rowwise::Norm describe(Call& call, const Tensor& x, const OptionalTensor& weight, double eps,
@@ -25,26 +24,25 @@ rowwise::Norm describe(Call& call, const Tensor& x, const OptionalTensor& weight
 Tensors forward(Tensor x, OptionalTensor weight, OptionalTensor residual, double eps,
                 double offset) {
   const bool fused = require_fit(x, weight, eps, offset);
-  const Sizes sizes = sizes_of(x);
-  require_like(x, residual, sizes);
+  const SizesView sizes = x.sizes();
+  require_like("residual", x, residual, sizes);
   if (!fused) return run_reference<Tensors>("rms_norm_forward", x, weight, residual, eps, offset);
 
   Call call(x);
   rowwise::NormArgs args{describe(call, x, weight, eps, offset), call.rows(residual)};
-  Tensors results;
-  args.y = results.emplace_back(call.empty(sizes, call.dtype())).data_ptr();
-  if (residual) args.sum = results.emplace_back(call.empty(sizes, call.dtype())).data_ptr();
+  args.y = call.new_result(sizes).data;
+  if (residual) args.sum = call.new_result(sizes).data;
   rowwise::norm_forward(args, call.stream());
-  return results;
+  return call.finish();
 }
 
 Tensors backward(Tensor dy, OptionalTensor dsum, Tensor x, OptionalTensor weight, double eps,
                  double offset, bool wants_x, bool wants_weight) {
   const bool fused = require_fit(x, weight, eps, offset);
-  const Sizes sizes = sizes_of(x);
-  require_like(x, dy, sizes);
-  require_like(x, dsum, sizes);
-  require(weight || !wants_weight);
+  const SizesView sizes = x.sizes();
+  require_like("dy", x, dy, sizes);
+  require_like("dsum", x, dsum, sizes);
+  XOPS_REQUIRE(weight || !wants_weight);
   if (!fused) {
     return run_reference<Tensors>("rms_norm_backward", dy, dsum, x, weight, eps, offset, wants_x,
                                   wants_weight);
@@ -53,20 +51,13 @@ Tensors backward(Tensor dy, OptionalTensor dsum, Tensor x, OptionalTensor weight
   Call call(x);
   rowwise::NormGradArgs args{describe(call, x, weight, eps, offset), call.rows(dy),
                              call.rows(dsum)};
-  Tensors results;
-  if (wants_x) args.dx = results.emplace_back(call.empty(sizes, call.dtype())).data_ptr();
+  if (wants_x) args.dx = call.new_result(sizes).data;
   if (wants_weight) {
     const int terms = rowwise::norm_backward_terms(args, call.stream().device);
-    args.dweight = call.scratch(terms, args.width, DType::kFloat32);
+    args.dweight = call.queue.partial_sums(terms, call.new_result({args.width}, args.weight.dtype));
   }
   rowwise::norm_backward(args, call.stream());
-  if (wants_weight) {
-    const Matrix& terms = args.dweight;
-    const Matrix total = call.result(results, {args.width}, args.weight.dtype);
-    const rowwise::Sum sum{terms.slice_rows(0, 1), terms.rows, terms.row_stride, total};
-    rowwise::sum({&sum, 1}, call.stream());
-  }
-  return results;
+  return call.finish();
 }
 
 }  // namespace

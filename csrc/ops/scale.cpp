@@ -6,9 +6,9 @@ namespace xops {
 namespace {
 
 bool fits(const Tensors& tensors, const Tensor& first, const Tensor& second) {
-  require_like(first, first, {});
-  require_like(first, second, {});
-  for (const Tensor& tensor : tensors) require_beside(first, tensor, sizes_of(tensor));
+  require_like("first", first, first, {});
+  require_like("second", first, second, {});
+  for (const Tensor& tensor : tensors) require_beside("a tensor", first, tensor, tensor.sizes());
   return first.scalar_type() == ScalarType::Float &&
          std::ranges::all_of(tensors, [](const Tensor& tensor) {
            return tier_for(tensor) != Tier::kReference && tensor.numel() > 0 &&
@@ -23,15 +23,14 @@ auto scale(Tensors tensors, Tensor first, Tensor second) {
     return run_reference<Result>(InPlace ? "scale_" : "scale", tensors, first, second);
   }
   Call call(first);
-  Tensors results;
   std::vector<rowwise::Scale> jobs;
   for (const Tensor& tensor : tensors) {
     const Matrix from = call.view(tensor);
-    results.push_back(InPlace ? tensor : call.empty(sizes_of(tensor), from.dtype));
-    jobs.push_back({from, call.view(results.back()), {data<float>(first), data<float>(second)}});
+    const Matrix to = InPlace ? from : call.new_result(tensor.sizes(), from.dtype);
+    jobs.push_back({from, to, {data<float>(first), data<float>(second)}});
   }
   rowwise::scale(jobs, call.stream());
-  return static_cast<Result>(results);
+  return static_cast<Result>(call.finish());
 }
 
 }  // namespace

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "common/device.h"
-#include "common/live.h"
 #include "common/matrix.h"
+#include "common/rows_in_use.h"
 #include "common/softmax.h"
 
 namespace xops::rowwise {
@@ -56,7 +56,7 @@ void total_loss(const TotalArgs& args, const Stream& stream);
 // One chunk of slots. All matrices but the first three are padded, and have a row for each slot.
 struct LossChunk {
   Tokens tokens;
-  Live live;
+  RowsInUse in_use;
   Matrix all_x, weight, bias;
   LogitMap map;
   float smoothing;
@@ -72,7 +72,7 @@ struct LossChunk {
   Tilt* tilts;          // optional
   bool wants_gradient;
   // For a gradient: each row's scale, also as a row vector of the operands' dtype. The rows of x
-  // are multiplied by it. Dead rows are zeroed as far as a multiple of `granule`.
+  // are multiplied by it. Unused rows are zeroed as far as a multiple of `granule`.
   float* scales;
   Matrix narrow_scales;
   int granule;
@@ -87,7 +87,7 @@ void finish_logits(const LossChunk& chunk, const Stream& stream);
 // The same from what the softmax epilogue left.
 void finish_exponentials(const LossChunk& chunk, const SoftmaxTiles& tiles, const Stream& stream);
 
-// Each slot's row of the fp32 `rows`, scaled, to its token's row of dx; zeros for a dead slot.
+// Each slot's row of the fp32 `rows`, scaled, to its token's row of dx; zeros for an unused slot.
 void scatter_tokens(const LossChunk& chunk, const Matrix& rows, const Matrix& dx,
                     const Stream& stream);
 

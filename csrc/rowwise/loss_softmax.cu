@@ -44,9 +44,9 @@ class SlotRow {
  public:
   __device__ explicit SlotRow(const LossChunk& chunk) : c_(chunk), slot(blockIdx.x) {}
 
-  // Whether the slot is dead. The weight's gradient may still read its row, which is then zeroed.
+  // Whether the slot is unused. The weight's gradient may still read its row, which is then zeroed.
   __device__ __forceinline__ bool clear_if_dead() const {
-    const int count = c_.live.count();
+    const int count = c_.in_use.count();
     if (slot < count) return false;
     if (c_.wants_gradient && slot < round_up(max(1, count), c_.granule)) {
       for (const Matrix* m : {&c_.logits, &c_.x}) {
@@ -93,7 +93,7 @@ class SlotRow {
     return c_.mean ? own / *c_.tokens.labelled : own;
   }
 
-  __device__ __forceinline__ int token() const { return c_.tokens.in_slot[c_.live.first + slot]; }
+  __device__ __forceinline__ int token() const { return c_.tokens.in_slot[c_.in_use.first + slot]; }
 
  private:
   const LossChunk& c_;
@@ -203,7 +203,7 @@ struct ExponentialParams {
 
   template <class Part>
   __device__ __forceinline__ Part of_tile(const Part* parts, int64_t tile) const {
-    return parts[tile * chunk.live.size + blockIdx.x];
+    return parts[tile * chunk.in_use.size + blockIdx.x];
   }
 
   // Calls use(fetch(tile)) for each of this thread's tiles, with several of them in flight.
@@ -306,15 +306,17 @@ void finish_logits(const LossChunk& chunk, const Stream& stream) {
       std::min<int64_t>(kLargestBlock, round_up(ceil_div(chunk.logits.cols, 32), 32));
   with_type(chunk.x.dtype, [&]<class T>(T) {
     launch(chunk.map.cap ? finish_logits_kernel<T, true> : finish_logits_kernel<T, false>, chunk,
-           {chunk.live.size, threads}, stream);
+           {chunk.in_use.size, threads}, stream);
   });
 }
 
 void finish_exponentials(const LossChunk& chunk, const SoftmaxTiles& tiles, const Stream& stream) {
   const int count = ceil_div(chunk.weight.rows, tiles.cols);
+  check(chunk.x.dtype == DType::kFloat16 || chunk.x.dtype == DType::kBFloat16,
+        "exponentials are in bfloat16 or float16");
   const bool half = chunk.x.dtype == DType::kFloat16;
   launch(half ? finish_exponentials_kernel<fp16> : finish_exponentials_kernel<bf16>,
-         {chunk, tiles, count, Divisor(tiles.cols)}, {chunk.live.size, kThreads}, stream);
+         {chunk, tiles, count, Divisor(tiles.cols)}, {chunk.in_use.size, kThreads}, stream);
 }
 
 }  // namespace xops::rowwise

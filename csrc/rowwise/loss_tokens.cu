@@ -63,8 +63,8 @@ template <class T>
 __global__ void __launch_bounds__(kThreads) gather_kernel(const LossChunk c) {
   await_previous_kernel();
   const int slot = blockIdx.x;
-  if (slot >= c.live.count()) return;
-  const int token = c.tokens.in_slot[c.live.first + slot], label = c.tokens.targets[token];
+  if (slot >= c.in_use.count()) return;
+  const int token = c.tokens.in_slot[c.in_use.first + slot], label = c.tokens.targets[token];
   float dot = 0;
   for (int position = threadIdx.x; position < ceil_div(c.x.cols, 8); position += kThreads) {
     const auto share = Share<8, int>::of_row<false>(position, c.x.cols);
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const LossChunk c) {
 
 struct ScatterParams {
   const int* in_slot;
-  Live live;
+  RowsInUse in_use;
   const float* scales;
   Matrix rows, dx;
   bool aligned;
@@ -95,8 +95,8 @@ struct ScatterParams {
 
 __global__ void __launch_bounds__(kThreads) scatter_kernel(const ScatterParams p) {
   await_previous_kernel();
-  const int slot = blockIdx.x, token = p.in_slot[p.live.first + slot];
-  const bool is_live = slot < p.live.count();
+  const int slot = blockIdx.x, token = p.in_slot[p.in_use.first + slot];
+  const bool is_live = slot < p.in_use.count();
   const float scale = is_live ? p.scales[slot] : 0;
   for (int position = threadIdx.x; position < ceil_div(p.dx.cols, 8); position += kThreads) {
     auto share = p.aligned ? Share<8, int>::of_row<true>(position, p.dx.cols)
@@ -121,14 +121,14 @@ void total_loss(const TotalArgs& args, const Stream& stream) {
 
 void gather_tokens(const LossChunk& chunk, const Stream& stream) {
   with_type(chunk.x.dtype, [&]<class T>(T) {
-    launch(gather_kernel<T>, chunk, {chunk.live.size, kThreads}, stream);
+    launch(gather_kernel<T>, chunk, {chunk.in_use.size, kThreads}, stream);
   });
 }
 
 void scatter_tokens(const LossChunk& c, const Matrix& rows, const Matrix& dx,
                     const Stream& stream) {
-  launch(scatter_kernel, {c.tokens.in_slot, c.live, c.scales, rows, dx, dx.cols % 8 == 0},
-         {c.live.size, kThreads}, stream);
+  launch(scatter_kernel, {c.tokens.in_slot, c.in_use, c.scales, rows, dx, dx.cols % 8 == 0},
+         {c.in_use.size, kThreads}, stream);
 }
 
 }  // namespace xops::rowwise

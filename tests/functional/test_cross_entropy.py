@@ -251,7 +251,7 @@ def test_the_number_of_products(trained, products):
     names = kernel_names(lambda: step(fused, inputs) if trained else fused(*inputs.values()))
     gemms = [name for name in names if "gemm_kernel" in name]
     assert len(gemms) == products
-    assert "SoftmaxArgs" in gemms[0]
+    assert "SoftmaxEpilogue" in gemms[0]
 
 
 def test_same_bits_every_run(device, workspace):

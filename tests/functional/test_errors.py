@@ -184,3 +184,16 @@ def test_out_of_memory():
     with pytest.raises(torch.OutOfMemoryError, match=r"CUDA out of memory\."):
         xops.swiglu(**inputs | {"x": inputs["x"][:1].expand(1 << 22, 64)})
     check_mlp("cuda")
+
+
+@pytest.mark.gpu
+def test_a_check_in_the_extension_says_which():
+    """A backward has no checks in Python, so the extension's own message comes through."""
+    dy, x = tensor((8, 16), "cuda", grad=False), tensor((9, 16), "cuda", grad=False)
+    rest = [False, True], [], [], None, [], None
+    with pytest.raises(RuntimeError, match="x has a shape that does not fit"):
+        torch.ops.xops.projections_backward([dy], x, [], *rest)
+    with pytest.raises(RuntimeError, match="dw1 needs a tensor that is None"):
+        torch.ops.xops.projections_backward([dy], None, [], *rest)
+    with pytest.raises(RuntimeError, match="the arguments fail `count >= 1 && count <= kMaxLayers"):
+        torch.ops.xops.projections_backward([dy] * 4, dy, [], *rest)

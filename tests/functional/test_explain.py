@@ -3,13 +3,18 @@ import torch
 
 import xops
 from tests.inputs import mlp_inputs, pack
-from tests.support import kernel_names, step
-from xops.functional.explain import plan_launches, step_products
+from tests.support import constrained, kernel_names, step
+from xops.functional.explain import describe, record_step
 from xops.testing import limit_tier
 
 
 def explain(device, dtype, **sizes):
     return xops.explain(*list(mlp_inputs(device, dtype, **sizes).values())[:4])
+
+
+def recorded(t, d, h, dtype=torch.bfloat16, **layouts):
+    inputs = list(mlp_inputs("meta", dtype, t, d, h, **layouts).values())[:4]
+    return [describe(launch) for launch in record_step(inputs, sm_count=132)]
 
 
 def test_cpu():
@@ -39,11 +44,27 @@ def test_tier_of_each_gpu(capability, dtype, tier):
 
 @pytest.mark.extension
 def test_the_plan_covers_every_product():
-    launches = plan_launches(step_products(4728, 1536, 4096, 1536), sm_count=132)
+    launches = recorded(4728, 1536, 4096)
     assert ", ".join(launch.computes for launch in launches) == (
         "gate, up, hidden, y, dgate, dup, dw3, dw1, dw2, dx"
     )
     assert all(f"{launch.blocks} blocks" in str(launch) for launch in launches)
+
+
+@pytest.mark.extension
+def test_the_plan_follows_the_weights_layout():
+    """Tiles that are 192 wide load gate and up in halves of 96, which a transposed weight lacks."""
+    with constrained(xops._C.Kind.gate_up, tile=1):
+        by_rows, *_ = recorded(4096, 512, 1536)
+        by_columns, *_ = recorded(4096, 512, 1536, w1="transposed", w2="transposed")
+        copied, *_ = recorded(4096, 512, 1536, w1="transposed")
+    assert by_rows.tile == copied.tile == (128, 192) != by_columns.tile
+
+
+@pytest.mark.extension
+def test_a_product_that_no_kernel_takes_is_named_with_its_parts():
+    with pytest.raises(RuntimeError, match=r"gate, up, hidden in float32, with a gate, SiLU$"):
+        recorded(64, 64, 64, torch.float32)
 
 
 @pytest.mark.hopper

@@ -20,11 +20,11 @@ sizes = st.tuples(st.integers(1, 3000), st.integers(1, 3000), st.integers(1, 200
     kind=st.sampled_from(list(_C.Kind.__members__.values())),
     problems=st.lists(sizes, min_size=1, max_size=4),
     sm_count=st.sampled_from([2, 15, 78, 114, 132]),
-    shared=st.sampled_from([None, *_C.Shared.__members__.values()]),
+    multicast=st.sampled_from([None, *_C.Multicast.__members__.values()]),
 )
-def test_every_tile_is_computed_exactly_once(kind, problems, sm_count, shared):
+def test_every_tile_is_computed_exactly_once(kind, problems, sm_count, multicast):
     problems = problems if kind == _C.Kind.linear else problems[:1]
-    with constrained(kind, shared=shared):
+    with constrained(kind, multicast=multicast):
         plan = _C.plan(kind, [_C.Shape(*size) for size in problems], sm_count)
     assert 0 < plan.blocks <= sm_count
     work = [plan.tiles_of(block) for block in range(plan.blocks)]
@@ -40,12 +40,12 @@ def test_every_tile_is_computed_exactly_once(kind, problems, sm_count, shared):
             assert (*begins, -(-k // 64)) == (0, *ends)
             assert len(set(begins)) == len(begins) == plan.grids[p].splits
 
-    if plan.grids[0].shared == _C.Shared.none:
+    if plan.grids[0].multicast == _C.Multicast.none:
         return
     # A pair shares its stages, so its blocks must walk the same K and the same common operand.
     for first, second in zip(work[::2], work[1::2], strict=True):
         for (p, m, n, *depth), other in zip(first, second, strict=True):
-            neighbour = (m, n + 1) if plan.grids[p].shared == _C.Shared.a else (m + 1, n)
+            neighbour = (m, n + 1) if plan.grids[p].multicast == _C.Multicast.a else (m + 1, n)
             assert other == (p, *neighbour, *depth)
 
 

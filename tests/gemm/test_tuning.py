@@ -31,19 +31,19 @@ def test_the_tuner_runs(tmp_path, monkeypatch, gpu, options):
 
 
 def test_a_launch_takes_in_its_sums_and_not_its_overlap(capsys):
-    step = [("GateUpArgs", 10), ("LinearArgs", 5), ("SumJob", 2)]
-    step += [("GateUpGradArgs", 7), ("LinearArgs", 20)]
+    step = [("GateUpEpilogue", 10), ("LinearEpilogue", 5), ("SumJob", 2)]
+    step += [("GateUpGradEpilogue", 7), ("LinearEpilogue", 20)]
     events, now = [], 0
     for name, micros in 2 * [("spin_kernel", 100), *step, *step]:
         begin, now = now - 300, now + 1000 * micros
         fields = {"name": name, "start_ns": begin, "end_ns": now}
         events.append(SimpleNamespace(**{key: lambda v=v: v for key, v in fields.items()}))
-    settings = [{}, {"tile": 0, "shared": _C.Shared.a, "splits": 1}]
+    settings = [{}, {"tile": 0, "multicast": _C.Multicast.a, "splits": 1}]
     rows = tiles.tabulate(Case((8, 8, 8), ("both",)), settings, [1, 0], events)
     expected = {"gate_up": 10, "down": 7, "gate_up_grad": 7, "grads": 20}
     assert [(row["launch"], row["us"]) for row in rows] == sorted(2 * [*expected.items()])
     tiles.print_choices(rows)
-    assert "128x256 cooperative, sharing a, 1 splits" in capsys.readouterr().out
+    assert "128x256 cooperative, multicast a, 1 splits" in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -53,9 +53,11 @@ def test_the_fit_finds_the_constants_that_made_the_times(tmp_path):
     costs.launch *= 2
     shapes = [(64, 256, 512), (700, 512, 1024), (4096, 1024, 2048)]
     rows = []
-    for shape, launch, tile, shared in itertools.product(shapes, tiles.LAUNCHES, [0, 1, 3], "ab"):
+    for shape, launch, tile, multicast in itertools.product(
+        shapes, tiles.LAUNCHES, [0, 1, 3], "ab"
+    ):
         row = {"case": str(shape), "shape": shape, "launch": launch}
-        row |= {"tile": tile, "shared": shared, "splits": 1}
+        row |= {"tile": tile, "multicast": multicast, "splits": 1}
         rows.append(row | {"us": fit.estimate(row, costs, 132)})
     (tmp_path / "tiles.json").write_text(json.dumps(rows))
     printed = run_python("-m", "benchmarks.fit", tmp_path / "tiles.json").stdout

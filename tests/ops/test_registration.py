@@ -22,8 +22,7 @@ from tests.inputs import (
 from tests.lora import Adapted
 from tests.references import both_losses, eager_packed, eager_swiglu
 from tests.support import step
-from xops._ops.adapters import NONE
-from xops._ops.gated_mlp import B3, W3
+from xops._ops.layer import NO_LORA
 
 ops = torch.ops.xops
 
@@ -33,7 +32,7 @@ def base_and_adapters(inputs):
     values = list(inputs.values())
     settings = [number for p in range(len(values[7::2])) for number in (p, p, 5000, 0.5)]
     seed = torch.tensor(3, device=values[0].device)
-    return values[:7], (settings, seed, values[7:]) if settings else NONE
+    return values[:7], (settings, seed, values[7:]) if settings else NO_LORA
 
 
 each_case = pytest.mark.parametrize("ranks", [((),) * 3, ((16,), (5,), (20,))], ids=str)
@@ -51,14 +50,18 @@ def test_gated_mlp_forward(device, ranks, planes):
 
 @each_case
 @pytest.mark.parametrize(
-    ("planes", "wanted", "in_float"), [(2, 127, 0), (2, 127, 127), (1, W3 | B3, B3), (0, 127, 0)]
+    ("planes", "wanted", "in_float"),
+    [(2, NAMES, ()), (2, NAMES, NAMES), (1, ("w3", "b3"), ("b3",)), (0, NAMES, ())],
+    ids=str,
 )
 def test_gated_mlp_backward(device, ranks, planes, wanted, in_float):
     made = Adapted("swiglu", ranks).inputs(device, t=(3, 8), h=77, trained=())
     inputs, lora = base_and_adapters(made)
     results = ops.gated_mlp_forward(*inputs, 0, planes, *lora)
     saved, u = results[1] if planes else None, results[-1] if lora[2] else None
-    wanted |= (0b110000 if planes == 1 else 0b111011) << 7 if lora[2] else 0
+    wanted, in_float = ([name in names for name in NAMES] for names in (wanted, in_float))
+    if lora[2]:
+        wanted += [planes != 1, planes != 1, False, planes != 1, True, True]
     args = (results[0], saved, *inputs[:6], 0, False, wanted, in_float, *lora, u)
     torch.library.opcheck(ops.gated_mlp_backward, args)
     # Tracers never get the overwriting form.
@@ -130,8 +133,8 @@ def test_projections(device, ranks):
     (x, *weights, bq, _, bv), lora = base_and_adapters(made)
     torch.library.opcheck(ops.projections_forward, (x, weights, bq, None, bv, *lora))
     results = *ops.projections_forward(x, weights, None, None, None, *lora), None
-    wanted = (1 << 7 + len(lora[2])) - 1
-    args = (list(results[:3]), x, weights, wanted, 0b0100101, *lora, results[3])
+    wanted, in_float = [True] * (7 + len(lora[2])), [True, False, True, False, False, True]
+    args = (list(results[:3]), x, weights, wanted, in_float, *lora, results[3])
     torch.library.opcheck(ops.projections_backward, args)
 
 
@@ -156,6 +159,7 @@ def test_cast(device):
 def test_differentiable_ops(device):
     torch.library.opcheck(ops.gated_mlp, (*mlp_inputs(device).values(), 0, False))
     inputs, lora = base_and_adapters(Adapted("swiglu").inputs(device))
+    torch.library.opcheck(ops.gated_mlp, (*inputs, 0, False, *lora, inputs[0].detach().cos()))
     torch.library.opcheck(ops.adapted_mlp, (*inputs, 0, False, *lora))
     inputs, lora = base_and_adapters(Adapted("qkv").inputs(device))
     torch.library.opcheck(ops.projections, (*inputs, True, *lora))

@@ -1,6 +1,7 @@
 """What an earlier release stored opens and gives its results, and what it compiled is not run."""
 
 import os
+import pickle
 import shutil
 from pathlib import Path
 
@@ -38,6 +39,11 @@ def test_pickled_modules(folder):
     record = torch.load(folder / "pickled-modules.pt", weights_only=False)
     assert_as_recorded(record["stored"], record)
     assert fused_ops(record["stored"], record) == {"rms_norm_forward", "gated_mlp_forward"}
+
+
+def test_a_pickled_adapter():
+    """Format 1 names the class by the module that held it then."""
+    assert pickle.loads(b"cxops.functional.adapted\nLoRA\n.") is xops.LoRA
 
 
 @pytest.mark.parametrize(

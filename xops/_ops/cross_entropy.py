@@ -1,12 +1,12 @@
 """The output projection and the loss, in chunks of tokens that fit in `workspace` bytes.
 
 A chunk's logits exist only once, so `forward` computes the gradients along with the loss. It
-returns the loss, a scalar factor, and the gradients whose bits are set in `wanted`, which are still
-to be multiplied by that factor. They are in fp32 where `in_float` has the bit too, and always for
-fp16 inputs, since a loss scale is not known yet. For a loss of each token, `dlosses` is its
-gradient and the factor is 1. A `softcap` of 0 stands for none.
+returns the loss, a scalar factor, and the gradients whose flags are set in `wanted`, which are
+still to be multiplied by that factor. They are in fp32 where `in_float` has the flag too, and
+always for fp16 inputs, since a loss scale is not known yet. For a loss of each token, `dlosses` is
+its gradient and the factor is 1. A `softcap` of 0 stands for none.
 
-With few tokens, the logits' gradient is smaller than the weight's. The bit WEIGHT_LATER, in the
+With few tokens, the logits' gradient is smaller than the weight's. The flag WEIGHT_LATER, in the
 place of WEIGHT, adds three last results, from which `weight_gradient` computes that: the logits'
 gradient [T, V], the tokens' x [T, D], and the count of leading rows that may be nonzero.
 """
@@ -25,9 +25,10 @@ from xops._ops.tensors import Maybe, new_padded, wide_dtype, widen
 
 NONE, MEAN, SUM = range(3)  # as in csrc/rowwise/loss.h
 REDUCTIONS = ("none", "mean", "sum")
-X, WEIGHT, BIAS = BITS = (1, 2, 4)
+# Saved programs hold `wanted` and `in_float` as sums of these.
+X, WEIGHT, BIAS = FLAGS = (1, 2, 4)
 WEIGHT_LATER = 8
-# csrc/ops/cross_entropy.cpp has these too, with their reasons.
+# csrc/layers/loss.cpp has these too, with their reasons.
 HALF_LIFT = 1 << 15
 MOST_COUNTED_WORDS = 200_000
 
@@ -52,9 +53,9 @@ def gradient_dtype(x: Tensor, in_float: int) -> torch.dtype:
 
 def new_grads(inputs: tuple[Any, ...], wanted: int, in_float: int) -> dict[int, Tensor]:
     return {
-        bit: tensor.new_empty(tensor.shape, dtype=gradient_dtype(inputs[0], in_float & bit))
-        for bit, tensor in zip(BITS, inputs, strict=True)
-        if wanted & bit
+        flag: tensor.new_empty(tensor.shape, dtype=gradient_dtype(inputs[0], in_float & flag))
+        for flag, tensor in zip(FLAGS, inputs, strict=True)
+        if wanted & flag
     }
 
 
@@ -75,7 +76,7 @@ def in_chunks(
     """The reference kernel. `visit` sees each chunk, and may add to its logits' gradient."""
     (v, d), tokens, wide = weight.shape, target.numel(), wide_dtype(x)
     grads = new_grads((x, weight, bias), wanted, in_float)
-    totals = {bit: torch.zeros_like(grads[bit], dtype=wide) for bit in grads.keys() - {X}}
+    totals = {flag: torch.zeros_like(grads[flag], dtype=wide) for flag in grads.keys() - {X}}
     rows, labels = x.reshape(tokens, d), target.reshape(tokens)
     labelled = labels != ignore_index
     count = labelled.sum()
@@ -119,8 +120,8 @@ def in_chunks(
             factors[0][part] = dz
         if wanted & BIAS:
             totals[BIAS] += dz.sum(0)
-    for bit, total in totals.items():
-        grads[bit].copy_(total)
+    for flag, total in totals.items():
+        grads[flag].copy_(total)
     if factors:
         factors[1].copy_(rows)
         factors[2].fill_(tokens)

@@ -82,3 +82,19 @@ def define(
     torch.library.register_fake(f"xops::{name}", run_fake, lib=LIBRARY)
     register_flop_formula(packet, get_raw=True)(lambda *args, out_val=None: flops(*args))
     return call
+
+
+def define_by(record: Any, schema: str) -> Kernel:
+    """`define` for a class that takes the op's arguments, and has those callables as methods."""
+
+    def method(name: str) -> Kernel:
+        return lambda *args: getattr(record(*args), name)()
+
+    check = method("check") if hasattr(record, "check") else None
+    return define(
+        schema,
+        reference=method("reference"),
+        fake=method("fake"),
+        flops=method("flops"),
+        check=check,
+    )

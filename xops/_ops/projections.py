@@ -1,110 +1,104 @@
-"""Up to three projections of one input, such as attention's Q, K and V, with their adapters.
+"""Up to three linear layers on one input, such as attention's Q, K and V.
 
-`backward` returns the gradients whose bits are set in `wanted`: that of x, then three bits for the
-weights and three for the biases. They are in fp32 where `in_float` has the bit too. It takes the
-weights only for dx, and needs x only for their gradients and A's, or to compute a missing u again.
+layer.py describes their arguments. `backward` takes the weights only for dx, and needs x only for
+their gradients and A's, or to compute a missing u again.
 """
 
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from xops._ops import adapters
-from xops._ops.adapters import Adapters
 from xops._ops.errors import check_alike, check_has_rows, check_shape
-from xops._ops.library import define
-from xops._ops.tensors import Maybe, any_width, as_matrix, given, own, token_count, widen
-
-X, WEIGHTS = 0b1, 0b1110
-
-
-def check(x: Tensor, weights: list[Tensor], b1: Maybe, b2: Maybe, b3: Maybe, *lora: Any) -> None:
-    names = [("weight", "bias")] if len(weights) == 1 else [(f"w{n}", f"b{n}") for n in "qkv"]
-    layers = list(zip(names, weights, (b1, b2, b3), strict=False))
-    check_alike({"x": x} | {n[0]: w for n, w, _ in layers}, {n[1]: b for n, _, b in layers})
-    check_has_rows(x)
-    for (w, b), weight, bias in layers:
-        check_shape(w, weight, "with D from x", None, x.shape[-1])
-        check_shape(b, bias, f"one for each row of {w}", weight.shape[0])
-    adapters.check(x, [(n[0], w.shape[0], w.shape[1]) for n, w, _ in layers], *lora)
+from xops._ops.layer import LORA_SCHEMA, Layers, group_backward
+from xops._ops.library import define_by
+from xops._ops.tensors import Maybe, any_width, own, token_count
 
 
-def plain(x: Tensor, weights: list[Tensor], biases: list[Maybe], lora: Adapters) -> list[Tensor]:
-    return [lora.add(i, x, F.linear(x, weight, biases[i])) for i, weight in enumerate(weights)]
+@functools.lru_cache(maxsize=256)
+def needs_x(wanted: tuple[bool, ...], settings: tuple[float, ...]) -> bool:
+    return any(layer.needs_input() for layer in Layers.without_values(wanted, settings).linears)
 
 
-def _forward(x: Tensor, weights: list[Tensor], *rest: Any) -> list[Tensor]:
-    lora = Adapters(*rest[3:])
-    return [own(y, y.shape) for y in plain(x, weights, list(rest[:3]), lora)] + lora.new_u(x)
+def names_of(count: int) -> list[tuple[str, str]]:
+    """Of each layer's weight and bias, as the public functions call them."""
+    return [("weight", "bias")] if count == 1 else [(f"w{n}", f"b{n}") for n in "qkv"[:count]]
 
 
-def _fake_forward(x: Tensor, weights: list[Tensor], *rest: Any) -> list[Tensor]:
-    ys = [x.new_empty((*x.shape[:-1], weight.shape[0])) for weight in weights]
-    return ys + Adapters(*rest[3:]).new_u(x)
+class Forward:
+    def __init__(
+        self, x: Tensor, weights: Sequence[Tensor], b1: Maybe, b2: Maybe, b3: Maybe, *lora: Any
+    ) -> None:
+        self.x, self.layers = x, Layers(weights, (b1, b2, b3), *lora)
+        self.linears = self.layers.linears[: len(weights)]
+
+    def check(self) -> None:
+        x, named = self.x, list(zip(names_of(len(self.linears)), self.linears, strict=True))
+        weights = {w: layer.weight.value for (w, _), layer in named}
+        check_alike({"x": x} | weights, {b: layer.bias.value for (_, b), layer in named})
+        check_has_rows(x)
+        for (w, b), layer in named:
+            check_shape(w, weights[w], "with D from x", None, x.shape[-1])
+            check_shape(b, layer.bias.value, f"one for each row of {w}", weights[w].shape[0])
+            layer.check_adapters(x, w, *weights[w].shape)
+
+    def plain(self) -> list[Tensor]:
+        return [layer.forward(self.x) for layer in self.linears]
+
+    def reference(self) -> list[Tensor]:
+        return [own(y, y.shape) for y in self.plain()] + self.layers.new_u(self.x)
+
+    def fake(self) -> list[Tensor]:
+        shapes = [(*self.x.shape[:-1], layer.weight.value.shape[0]) for layer in self.linears]
+        return [self.x.new_empty(shape) for shape in shapes] + self.layers.new_u(self.x)
+
+    def flops(self) -> int:
+        return 2 * token_count(self.x) * sum(layer.multiplies() for layer in self.linears)
 
 
-def _forward_flops(x: Tensor, weights: list[Tensor], *rest: Any) -> int:
-    tokens = token_count(x)
-    return 2 * tokens * sum(w.numel() for w in weights) + Adapters(*rest[3:]).forward_flops(tokens)
+@dataclass
+class _Backward:
+    dys: Sequence[Tensor]
+    x: Maybe
+    weights: Sequence[Tensor]
+    wanted: Sequence[bool]
+    in_float: Sequence[bool]
+    settings: Sequence[float]
+    seed: Maybe
+    factors: Sequence[Tensor]
+    u: Maybe
+
+    def __post_init__(self) -> None:
+        self.layers = Layers(
+            self.weights, (), self.settings, self.seed, self.factors, self.wanted, self.in_float
+        )
+        self.shapes = [(dy.shape[-1], any_width(self.x, *self.weights)) for dy in self.dys]
+
+    def reference(self) -> list[Tensor]:
+        layers = self.layers
+        layers.load_u(self.u)
+        layers.x.grad = group_backward(layers.linears, self.dys, self.x, layers.x.wanted)
+        return layers.gradients(self.dys[0], self.shapes, fake=False)
+
+    def fake(self) -> list[Tensor]:
+        return self.layers.gradients(self.dys[0], self.shapes, fake=True)
+
+    def flops(self) -> int:
+        pairs, wants_dx = zip(self.layers.linears, self.shapes, strict=False), self.layers.x.wanted
+        each = (one.backward_multiplies(rows * columns, wants_dx) for one, (rows, columns) in pairs)
+        return 2 * token_count(self.dys[0]) * sum(each)
 
 
-def _fake_backward(
-    dys: list[Tensor], x: Maybe, weights: list[Tensor], wanted: int, in_float: int, *lora: Any
-) -> list[Tensor]:
-    first, d = dys[0], any_width(x, *weights)
-    shapes = {0: (*first.shape[:-1], d)}
-    for i, dy in enumerate(dys):
-        shapes |= {1 + i: (dy.shape[-1], d), 4 + i: (dy.shape[-1],)}
-    return [
-        first.new_empty(shapes[bit], dtype=torch.float32 if in_float >> bit & 1 else first.dtype)
-        for bit in sorted(shapes)
-        if wanted >> bit & 1
-    ] + Adapters(*lora[:3]).new_gradients(wanted)
-
-
-def _backward(
-    dys: list[Tensor], x: Maybe, weights: list[Tensor], wanted: int, in_float: int, *rest: Any
-) -> list[Tensor]:
-    lora, u = Adapters(*rest[:3]), rest[3]
-    results = _fake_backward(dys, x, weights, wanted, in_float, *rest)
-    x, grads = x if x is None else as_matrix(x), {}
-    for i, dy in enumerate(map(as_matrix, dys)):
-        if wanted & 2 << i:
-            grads[2 << i] = dy.T @ given(x)
-        if wanted & 16 << i:
-            grads[16 << i] = dy.sum(0)
-        dx = lora.backward(i, dy, x, u, widen(dy @ weights[i]) if weights else None, wanted, grads)
-        if dx is not None:
-            grads[X] = grads[X] + dx if i else dx
-    return [
-        r.copy_(grads[bit].view(r.shape)) for r, bit in zip(results, sorted(grads), strict=True)
-    ]
-
-
-def _backward_flops(
-    dys: list[Tensor], x: Maybe, weights: list[Tensor], wanted: int, _: int, *lora: Any
-) -> int:
-    tokens = token_count(dys[0])
-    widths = sum(dy.shape[-1] * ((wanted & X) + (wanted >> i + 1 & 1)) for i, dy in enumerate(dys))
-    low_rank = Adapters(*lora[:3]).backward_flops(tokens, wanted, range(len(weights)))
-    return 2 * tokens * widths * any_width(x, *weights) + low_rank
-
-
-forward = define(
+forward = define_by(
+    Forward,
     "projections_forward(Tensor x, Tensor[] weights, Tensor? b1, Tensor? b2, Tensor? b3, "
-    f"{adapters.SCHEMA}) -> Tensor[]",
-    reference=_forward,
-    fake=_fake_forward,
-    flops=_forward_flops,
-    check=check,
+    f"{LORA_SCHEMA}) -> Tensor[]",
 )
 
-backward = define(
-    "projections_backward(Tensor[] dys, Tensor? x, Tensor[] weights, int wanted, int in_float, "
-    f"{adapters.SCHEMA}, Tensor? u) -> Tensor[]",
-    reference=_backward,
-    fake=_fake_backward,
-    flops=_backward_flops,
+backward = define_by(
+    _Backward,
+    "projections_backward(Tensor[] dys, Tensor? x, Tensor[] weights, bool[] wanted, "
+    f"bool[] in_float, {LORA_SCHEMA}, Tensor? u) -> Tensor[]",
 )

@@ -62,7 +62,8 @@ def for_graphs(schema: torch.FunctionSchema, call: Kernel, reference: Kernel) ->
 
     def run(*args: Any, **keywords: Any) -> Any:
         if keywords:
-            args += tuple(keywords[argument.name] for argument in schema.arguments[len(args) :])
+            left = schema.arguments[len(args) :]
+            args += tuple(keywords.get(one.name, one.default_value) for one in left)
         if is_transformed():
             return reference(*args)
         if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):

@@ -36,7 +36,7 @@ def as_matrix(tensor: Tensor) -> Tensor:
 
 
 def new_padded(like: Tensor, *sizes: int) -> Tensor:
-    """With the rows' stride that padded() in csrc/ops/call.h gives."""
+    """With the rows' stride that padded() in csrc/common/matrix.h gives."""
     wide = *sizes[:-1], (sizes[-1] + 63) // 64 * 64
     return like.new_empty_strided(sizes, [math.prod(wide[d + 1 :]) for d in range(len(wide))])
 

@@ -1,5 +1,6 @@
 """What autocast does to an op's inputs."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
@@ -39,6 +40,14 @@ def autocast_inputs(inputs: Sequence[Any]) -> Sequence[Any]:
     return inputs if dtype is None else cast_all(inputs, dtype)
 
 
+def were_cast(given: Sequence[Any], inputs: Sequence[Any]) -> Sequence[bool]:
+    """Which inputs autocast has changed, or nothing if it is off.
+
+    Their gradients are computed in fp32, so that none is rounded to both 16-bit types in turn.
+    """
+    return () if inputs is given else [*map(operator.is_not, given, inputs)]
+
+
 def is_saved_elsewhere(weight: Any, copy: Any) -> bool:
     """For a forward: whether an earlier call has saved its own cast of this weight.
 
@@ -52,14 +61,13 @@ def is_saved_elsewhere(weight: Any, copy: Any) -> bool:
 
 def cast_all(inputs: Sequence[Any], dtype: torch.dtype) -> list[Any]:
     """Casts the floating-point tensors among the inputs, in one launch."""
-    results = list(inputs)
-    indices = [
-        index
-        for index, value in enumerate(inputs)
-        if isinstance(value, Tensor) and value.dtype != dtype and value.dtype in _CASTABLE
-    ]
-    if indices:
-        for index, copy in zip(indices, cast([inputs[i] for i in indices], dtype), strict=True):
+    results, indices, tensors = list(inputs), [], []
+    for index, value in enumerate(inputs):
+        if isinstance(value, Tensor) and (own := value.dtype) is not dtype and own in _CASTABLE:
+            indices.append(index)
+            tensors.append(value)
+    if tensors:
+        for index, copy in zip(indices, cast(tensors, dtype), strict=True):
             results[index] = copy
     return results
 

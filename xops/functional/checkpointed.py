@@ -15,11 +15,10 @@ from torch.utils.checkpoint import _StopRecomputationError
 
 from xops._ops import gated_mlp as ops
 from xops._ops import projections
-from xops._ops.adapters import only_projection
-from xops._ops.recorded import Kernel
-from xops._ops.tensors import own, token_count
-from xops.functional.saving import WithValues
+from xops._ops.layer import NO_LORA, lora_of_layer
+from xops._ops.tensors import Maybe, own, token_count
 
+_DOWN = 2  # among the layers
 _HOME = "torch.utils.checkpoint"
 _FIRST_PASS, _SECOND_PASS = "_checkpoint_hook", "_recomputation_hook"
 
@@ -49,39 +48,37 @@ def _placeholder(like: Tensor, *sizes: int) -> Tensor:
 
 
 def forward(
-    ctx: Any, inputs: Sequence[Tensor], activation: int, planes: int, lora: Sequence[Any]
-) -> list[Tensor]:
-    """The op's results. Also sets what `claim_saved` reads, and what `finishing` does."""
+    ctx: Any, inputs: Sequence[Tensor], activation: int, planes: int,
+    settings: Sequence[float], seed: Maybe, factors: Sequence[Tensor], residual: Maybe,
+) -> list[Tensor]:  # fmt: skip
+    """The op's results. Also sets what `claim_saved` reads.
+
+    In a second pass y is a placeholder, and `ctx.finish` computes it.
+    """
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    current, x, w3 = hooks and _pass_of(hooks[0]), inputs[0], inputs[3]
+    current, (x, _, _, w3, _, _, b3) = hooks and _pass_of(hooks[0]), inputs
     # The second pass makes new planes for each backward, which nobody else can reach.
     is_private = hooks is None or current == _FIRST_PASS
     ctx.owns_saved, ctx.claimed = bool(planes) and is_private and type(x) is Tensor, False
 
     results: list[Tensor]
     if current == _FIRST_PASS and planes == 2:
-        results = ops.forward(*inputs, activation, 1, *lora)
+        results = ops.forward(*inputs, activation, 1, settings, seed, factors, residual)
         results[1] = _placeholder(x, 2, token_count(x), w3.shape[1])
     elif current == _SECOND_PASS and planes:
-        results = ops.hidden(*inputs, activation, planes, *lora)
-        down = results[0][0], [w3], inputs[6], None, None, *only_projection(2, *lora)
-        shape = *x.shape[:-1], len(w3)
-        ctx.finish = lambda: own(projections.forward(*down)[0], shape)
+        results = ops.hidden(*inputs, activation, planes, settings, seed, factors)
+        hidden, shape = results[0], (*x.shape[:-1], len(w3))
+
+        def finish() -> Tensor:
+            lora = lora_of_layer(_DOWN, settings, seed, factors)
+            y = own(projections.forward(hidden[0], [w3], b3, None, None, *lora)[0], shape)
+            return y if residual is None else y.add_(residual)
+
+        ctx.finish = finish
         results = [_placeholder(x, *shape), *results[planes - 1 :]]
-    elif current == _SECOND_PASS and not lora[2]:
-        ctx.finish = lambda: ops.forward(*inputs, activation, 0, *lora)[0]
+    elif current == _SECOND_PASS and not factors:
+        ctx.finish = lambda: ops.forward(*inputs, activation, 0, *NO_LORA, residual)[0]
         results = [_placeholder(x, *x.shape[:-1], len(w3))]
     else:
-        results = ops.forward(*inputs, activation, planes, *lora)
+        results = ops.forward(*inputs, activation, planes, settings, seed, factors, residual)
     return results
-
-
-def finishing(apply: Kernel) -> Kernel:
-    """For an autograd function that calls `forward`."""
-
-    def run(*args: Any) -> Any:
-        y = apply(*args)
-        finish = y.grad_fn.__dict__.pop("finish", None)
-        return y if finish is None else WithValues.apply(y, finish)
-
-    return run

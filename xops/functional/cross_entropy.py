@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -14,14 +15,20 @@ from xops._ops.cross_entropy import NONE, REDUCTIONS, WEIGHT, WEIGHT_LATER, X
 from xops._ops.errors import check_numbers
 from xops._ops.scale import scale, scale_in_place
 from xops._ops.tensors import Maybe, as_matrix, token_count
-from xops.functional.autocast import autocast_inputs, cast_all, is_saved_elsewhere
+from xops.functional.autocast import autocast_inputs, cast_all, is_saved_elsewhere, were_cast
 from xops.functional.entry import applying, differentiable, refuse_double_backward
-from xops.functional.saving import claim_saved, gradient_bits, owns_saved, spread
+from xops.functional.saving import claim_saved, owns_saved, spread
 
 # For a chunk of tokens. The parts of a split product come on top, and keep the whole below 1 GiB.
 WORKSPACE_BYTES = 880 << 20
 SMALL_GRADIENT_BYTES = 256 << 20
 _holder: Callable[[], Any] = lambda: None  # noqa: E731 (a weak reference, once there is one)
+
+
+def gradient_flags(ctx: Any, given: Sequence[Any], inputs: Sequence[Any]) -> tuple[int, int]:
+    """The ops' `wanted` and `in_float`, from their inputs before and after autocast."""
+    wanted, in_float = ctx.needs_input_grad, were_cast(given, inputs)
+    return sum(compress(ops.FLAGS, wanted)), sum(compress(ops.FLAGS, in_float))
 
 
 def _postpones_weight_gradient(ctx: Any, x: Tensor, weight: Tensor, in_float: int) -> bool:
@@ -79,10 +86,10 @@ class _ReducedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Maybe, *rest: Any) -> Any:
         target, *settings = rest
-        inputs = autocast_inputs((x, weight, bias))
-        bits = gradient_bits((x, weight, bias), inputs, ctx.needs_input_grad)
-        bits = plan_gradients(ctx, inputs[0], weight, *bits)
-        loss, *saved = ops.forward(*inputs, target, None, *settings, *bits, WORKSPACE_BYTES)
+        inputs = autocast_inputs(given := (x, weight, bias))
+        flags = gradient_flags(ctx, given, inputs)
+        flags = plan_gradients(ctx, inputs[0], weight, *flags)
+        loss, *saved = ops.forward(*inputs, target, None, *settings, *flags, WORKSPACE_BYTES)
         ctx.save_for_backward(*saved)
         return loss
 
@@ -98,12 +105,12 @@ class _TokenLosses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Maybe, *rest: Any) -> Any:
         target, *settings = rest
-        inputs = autocast_inputs((x, weight, bias))
-        bits = gradient_bits((x, weight, bias), inputs, ctx.needs_input_grad)
+        inputs = autocast_inputs(given := (x, weight, bias))
+        flags = gradient_flags(ctx, given, inputs)
         losses = ops.forward(*inputs, target, None, *settings, 0, 0, WORKSPACE_BYTES)[0]
         kept = weight if is_saved_elsewhere(weight, inputs[1]) else inputs[1]
         ctx.save_for_backward(inputs[0], kept, inputs[2], target)
-        ctx.settings = (*settings, *bits, WORKSPACE_BYTES)
+        ctx.settings = (*settings, *flags, WORKSPACE_BYTES)
         return losses
 
     @staticmethod

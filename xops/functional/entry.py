@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from xops._ops.compile_cache import tag_compiled_graphs
 from xops._ops.library import LIBRARY
@@ -37,32 +38,27 @@ def differentiable(
     need no gradient. `plain` is ordinary PyTorch, for torch.func, forward-mode AD, torch.jit.trace
     and ONNX. The whole is also the op of this schema, so that it stays one differentiable node in
     a traced graph.
-
-    If the last argument is a list of tensors, `training` takes them one by one.
     """
     name = schema[: schema.index("(")]
-    ends_in_list = schema.rpartition(", ")[2].startswith("Tensor[]")
 
-    def run(*args: Any) -> Any:
+    def call(*args: Any, is_in_op: bool = False) -> Any:
+        if is_compiling() and not is_in_op:
+            return op(*args)
         if is_transformed():
             return plain(*args)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-            return training(*args[:-1], *args[-1]) if ends_in_list else training(*args)
+            return training(*args)
         return inference(*args)
 
     def run_as_op(*args: Any) -> Any:
         if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
             return plain(*args)
         tag_compiled_graphs()
-        return run(*args)
+        return call(*args, is_in_op=True)
 
     LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     LIBRARY.impl(name, run_as_op, "CompositeImplicitAutograd")
     op = getattr(torch.ops.xops, name).default
-
-    def call(*args: Any) -> Any:
-        return op(*args) if torch.compiler.is_compiling() else run(*args)
-
     return call
 
 
@@ -72,7 +68,7 @@ def is_differentiated(*args: Any) -> bool:
 
 def is_recorded(*args: Any) -> bool:
     """Whether eager autograd, and nothing else, follows a call with these arguments."""
-    if torch.compiler.is_compiling() or is_transformed():
+    if is_compiling() or is_transformed():
         return False
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
 

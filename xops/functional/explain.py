@@ -1,14 +1,18 @@
 """Which tier and plan a call gets, and why."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from xops._ops import extension, gated_mlp
-from xops.functional.autocast import autocast_inputs
+from xops._ops.tensors import as_matrix
+from xops.functional.autocast import autocast_inputs, were_cast
+
+_ALIGNED = 1 << 40  # an address for a tensor that has none
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Launch:
     def __str__(self) -> str:
         notes = [
             f"{self.tile[0]}x{self.tile[1]} {'ping-pong' if self.pingpong else 'cooperative'}",
-            f"{self.blocks} blocks{' in pairs' if self.cluster == 2 else ''}",
+            f"{self.blocks} blocks{' in clusters of 2' if self.cluster == 2 else ''}",
         ]
         if max(self.splits) > 1:
             notes.append(f"K split {'/'.join(map(str, self.splits))} ways")
@@ -48,10 +52,10 @@ class Explanation:
 
 def explain(x: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Explanation:
     """How `swiglu` runs these arguments under the current autocast, with every gradient wanted."""
-    given = {"dx": x, "dw1": w1, "dw2": w2, "dw3": w3}
     with torch.no_grad():
-        x, w1, w2, w3 = autocast_inputs((x, w1, w2, w3))
-    gated_mlp.check(x, w1, w2, w3, None, None, None)
+        inputs = autocast_inputs(given := (x, w1, w2, w3))
+    (x, w1, w2, w3), in_float = inputs, were_cast(given, inputs)
+    gated_mlp.Forward(x, w1, w2, w3).check()
     if not x.is_cuda:
         return Explanation("reference", f"the tensors are on {x.device}", x.dtype)
     if extension.PROBLEM:
@@ -62,65 +66,44 @@ def explain(x: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Explanation:
     from xops import _C
 
     gpu = torch.cuda.get_device_properties(x.device)
-    dtype = _C.DType.__members__.get(str(x.dtype).removeprefix("torch."))
-    tier, reason = _C.choose_tier(10 * gpu.major + gpu.minor, dtype)
+    tier, reason = _C.choose_tier(10 * gpu.major + gpu.minor, _kernel_dtype(x.dtype))
     if tier != _C.Tier.hopper:
         return Explanation(tier.name, reason, x.dtype)
-    (h, d), o = w1.shape, w3.shape[0]
-    transposed = (w1.stride(1) != 1 and w2.stride(1) != 1, w3.stride(1) != 1)
-    in_float = [name for name, tensor in given.items() if tensor.dtype != x.dtype]
-    products = step_products(x.numel() // d, d, h, o, transposed, in_float)
-    return Explanation(
-        tier.name, reason, x.dtype, plan_launches(products, gpu.multi_processor_count)
-    )
+    recorded = record_step((as_matrix(x), w1, w2, w3), gpu.multi_processor_count, in_float)
+    return Explanation(tier.name, reason, x.dtype, tuple(map(describe, recorded)))
 
 
-def step_products(
-    t: int, d: int, h: int, o: int, transposed: tuple[bool, bool] = (False, False),
-    in_float: Collection[str] = (),
-) -> dict[str, Any]:  # fmt: skip
-    """The planner's shape of each product of a training step, in order.
+def _kernel_dtype(dtype: torch.dtype) -> Any:
+    from xops._C import DType
 
-    `transposed` says whether w1 and w2, and whether w3, lie in memory by columns. `in_float` names
-    the gradients that are in fp32.
+    return DType.__members__.get(str(dtype).removeprefix("torch."))
+
+
+def record_step(matrices: Sequence[Tensor], sm_count: int, in_float: Sequence[bool] = ()) -> Any:
+    """The fused GEMM's launches in a training step with x, w1, w2 and w3.
+
+    The op's own code runs, on a queue that only records. So meta tensors will do, and no GPU.
     """
-    from xops._C import Shape
+    from xops import _C
 
-    inner, down = transposed
-    sizes = {  # M, N, K, the number of terms, and whether B is transposed
-        "gate, up, hidden": (t, h, d, 1, inner),
-        "y": (t, o, h, 1, down),
-        "dgate, dup": (t, h, o, 1, not down),
-        "dw3": (o, h, t, 1, True),
-        "dw1": (h, d, t, 1, True),
-        "dw2": (h, d, t, 1, True),
-        "dx": (t, d, h, 2, not inner),
-    }
-    return {name: Shape(*size, float_out=name in in_float) for name, size in sizes.items()}
+    inputs = []
+    for m, is_float in zip_longest(matrices, in_float):
+        dtypes = map(_kernel_dtype, (m.dtype, torch.float32 if is_float else m.dtype))
+        inputs.append(_C.ExplainedInput(m.data_ptr() or _ALIGNED, m.shape, m.stride(), *dtypes))
+    x, w1, w2, w3 = inputs
+    return _C.explain_gated_mlp(x, w1, w2, w3, sm_count)
 
 
-def plan_launches(shapes: dict[str, Any], sm_count: int) -> tuple[Launch, ...]:
-    """The GEMM launches of what `step_products` returned. Needs the extension, but no GPU."""
-    from xops._C import Kind, Shared, next_launch_size, plan, tiles
+def describe(recorded: Any) -> Launch:
+    from xops._C import Multicast, tiles
 
-    left = dict(shapes)
-    alone = zip((Kind.gate_up, Kind.linear, Kind.gate_up_grad), shapes, strict=False)
-    steps = [(kind, {name: left.pop(name)}) for kind, name in alone]
-    while left:
-        names = list(left)[: next_launch_size(list(left.values()), sm_count, "dw3" in left)]
-        steps.append((Kind.linear, {name: left.pop(name) for name in names}))
-    launches = []
-    for kind, products in steps:
-        chosen = plan(kind, list(products.values()), sm_count)
-        tile = tiles(kind)[chosen.tile]
-        launches.append(
-            Launch(
-                computes=", ".join(products),
-                tile=(tile.m, tile.n),
-                pingpong=tile.pingpong,
-                cluster=1 if chosen.grids[0].shared == Shared.none else 2,
-                blocks=chosen.blocks,
-                splits=tuple(grid.splits for grid in chosen.grids),
-            )
-        )
-    return tuple(launches)
+    plan = recorded.plan
+    tile = tiles(recorded.kind)[plan.tile]
+    return Launch(
+        computes=", ".join(recorded.names),
+        tile=(tile.m, tile.n),
+        pingpong=tile.pingpong,
+        cluster=1 if plan.grids[0].multicast == Multicast.none else 2,
+        blocks=plan.blocks,
+        splits=tuple(grid.splits for grid in plan.grids),
+    )

@@ -4,122 +4,112 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from xops._ops import adapters
 from xops._ops import gated_mlp as ops
-from xops._ops.activation import SILU, activate, gelu_activation
-from xops._ops.gated_mlp import B3, BELOW_HIDDEN, W1, W2, W3, X
+from xops._ops.activation import SILU, gelu_activation
+from xops._ops.layer import LORA_SCHEMA
 from xops._ops.tensors import Maybe
 from xops.functional import checkpointed, distributed, quantized
-from xops.functional.autocast import autocast_inputs, cast_all, is_saved_elsewhere
+from xops.functional.autocast import (
+    autocast_inputs,
+    cast_all,
+    is_saved_elsewhere,
+    product_dtype,
+    were_cast,
+)
 from xops.functional.entry import applying, differentiable, refuse_double_backward
-from xops.functional.saving import claim_saved, factor_bits, gradient_bits, spread
-
-
-def _planes(needs: int, recompute: bool) -> int:
-    return 0 if recompute else 2 if needs & BELOW_HIDDEN else 1 if needs & W3 else 0
-
-
-def _kept(
-    ctx: Any, needs: int, recompute: bool, results: list[Tensor], given: Any, inputs: Sequence[Any]
-) -> Any:
-    """The backward's tensors after dy, with None for what these gradients do not need."""
-    ctx.casts_again = inputs is not given and is_saved_elsewhere(given[3], inputs[3])
-    x, w1, w2, w3, b1, b2, _ = (inputs[0], *given[1:]) if ctx.casts_again else inputs
-    if recompute and needs != B3:
-        return None, x, w1, w2, w3, b1, b2
-    return (
-        results[1] if needs & ~B3 else None,
-        x if needs & (W1 | W2) else None,
-        w1 if needs & X else None,
-        w2 if needs & X else None,
-        w3 if needs & BELOW_HIDDEN else None,
-        None,
-        None,
-    )
-
-
-def _backward(ctx: Any, dy: Tensor, kept: Sequence[Any], *settings: Any) -> tuple[Maybe, ...]:
-    refuse_double_backward()
-    if ctx.casts_again:
-        kept = cast_all(kept, dy.dtype)
-    op = ops.backward_overwriting if claim_saved(ctx) else ops.backward
-    return spread(op(dy, *kept, *settings), ctx.needs_input_grad)
+from xops.functional.saving import WithValues, claim_saved, spread
 
 
 class _GatedMLP(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *args: Any) -> Tensor:
-        *given, activation, recompute = args
-        inputs = autocast_inputs(given)
-        wanted, in_float = gradient_bits(given, inputs, ctx.needs_input_grad)
-        planes = _planes(wanted, recompute)
-        results = checkpointed.forward(ctx, inputs, activation, planes, adapters.NONE)
-        ctx.save_for_backward(*_kept(ctx, wanted, recompute, results, given, inputs))
-        ctx.settings = (activation, inputs[2] is None, wanted, in_float, *adapters.NONE, None)
+    def forward(
+        ctx: Any, x: Any, w1: Any, w2: Any, w3: Any, b1: Maybe, b2: Maybe, b3: Maybe, *rest: Any
+    ) -> Tensor:
+        *factors, residual, (activation, recompute, settings, seed) = rest
+        dense = inputs = autocast_inputs(given := (x, w1, w2, w3, b1, b2, b3))
+        if is_quantized := quantized.Quantized in (type(w1), type(w2), type(w3)):
+            dense = quantized.dense(inputs, product_dtype(x))
+        needs = ops.needs_of(ctx.needs_input_grad, settings)
+        planes = 0 if recompute else needs.planes
+        results = checkpointed.forward(
+            ctx, dense, activation, planes, settings, seed, factors, residual
+        )
+
+        in_float: Sequence[bool] = ()
+        casts_again = False
+        if inputs is not given:
+            in_float, (x, _, _, w3_copy, *_) = were_cast(given, inputs), inputs
+            if not (casts_again := is_saved_elsewhere(w3, w3_copy)):
+                _, w1, w2, w3, b1, b2, _ = inputs
+        ctx.settings = activation, w2 is None, in_float, settings, casts_again, is_quantized
+        if not (recompute and needs.planes):
+            x, w3, b1, b2 = x if needs.x else None, w3 if needs.gate_and_up else None, None, None
+            if not needs.dx:
+                w1 = w2 = None
+        saved, u = results[1] if planes else None, results[-1] if factors else None
+        if is_quantized:
+            quantized.save_for_backward(ctx, saved, x, w1, w2, w3, b1, b2, seed, u, *factors)
+        else:
+            ctx.save_for_backward(saved, x, w1, w2, w3, b1, b2, seed, u, *factors)
         return results[0]
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
-        return _backward(ctx, dy, ctx.saved_tensors, *ctx.settings)
+        refuse_double_backward()
+        activation, packed, in_float, settings, casts_again, is_quantized = ctx.settings
+        kept = quantized.saved_tensors(ctx, dy.dtype) if is_quantized else ctx.saved_tensors
+        saved, x, w1, w2, w3, b1, b2, seed, u, *factors = kept
+        if casts_again:
+            w1, w2, w3, b1, b2 = cast_all((w1, w2, w3, b1, b2), dy.dtype)
+        wanted = ctx.needs_input_grad
+        grads = (ops.backward_overwriting if claim_saved(ctx) else ops.backward)(
+            dy, saved, x, w1, w2, w3, b1, b2,
+            activation, packed, wanted, in_float, settings, seed, factors, u,
+        )  # fmt: skip
+        grads.append(dy)  # for the residual
+        return spread(grads, wanted)
 
 
-class _AdaptedMLP(torch.autograd.Function):
-    """Adapters and quantised weights, whose handling would slow the plain MLP's small calls."""
-
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> Tensor:
-        given, (activation, recompute, settings, seed, *factors) = args[:7], args[7:]
-        inputs = autocast_inputs(given)
-        wanted, in_float = gradient_bits(given, inputs, ctx.needs_input_grad)
-        wanted |= factor_bits(ctx.needs_input_grad[11:])
-        needs = adapters.needs(wanted, settings)
-        dense, planes = quantized.dense(inputs, inputs[0].dtype), _planes(needs, recompute)
-        results = checkpointed.forward(ctx, dense, activation, planes, (settings, seed, factors))
-        kept = _kept(ctx, needs, recompute, results, given, inputs)
-        quantized.save_for_backward(ctx, *kept, seed, results[-1] if factors else None, *factors)
-        ctx.settings = (activation, inputs[2] is None, wanted, in_float), settings
-        return results[0]
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
-        saved, (own, settings) = quantized.saved_tensors(ctx, dy.dtype), ctx.settings
-        seed, u, *factors = saved[7:]
-        return _backward(ctx, dy, saved[:7], *own, settings, seed, factors, u)
+_apply = applying(_GatedMLP)
 
 
-def _inference(*args: Any) -> Any:
-    return ops.forward(*autocast_inputs(args[:7]), args[7], 0, *args[9:] or adapters.NONE)[0]
+def _training(
+    x: Tensor, w1: Any, w2: Any, w3: Any, b1: Maybe, b2: Maybe, b3: Maybe,
+    activation: int, recompute: bool, settings: Sequence[float] | None = None, seed: Maybe = None,
+    factors: Sequence[Tensor] | None = None, residual: Maybe = None,
+) -> Any:  # fmt: skip
+    options = activation, recompute, tuple(settings or ()), seed
+    y = _apply(x, w1, w2, w3, b1, b2, b3, *factors or (), residual, options)
+    finish = y.grad_fn.__dict__.pop("finish", None)  # see checkpointed.py
+    return y if finish is None else WithValues.apply(y, finish)
 
 
-def _plain(
+def _inference(
     x: Tensor, w1: Tensor, w2: Maybe, w3: Tensor, b1: Maybe, b2: Maybe, b3: Maybe,
-    activation: int, recompute: bool, *rest: Any,
-) -> Tensor:  # fmt: skip
-    lora = adapters.Adapters(*rest or adapters.NONE)
-    gate, up = ops.project(x, w1, w2, b1, b2, lora)
-    hidden = activate(gate, activation) * up
-    return lora.add(2, hidden, F.linear(hidden, w3, b3))
+    activation: int, recompute: bool, settings: Sequence[float] | None = None, seed: Maybe = None,
+    factors: Sequence[Tensor] | None = None, residual: Maybe = None,
+) -> Any:  # fmt: skip
+    inputs = autocast_inputs((x, w1, w2, w3, b1, b2, b3))
+    return ops.forward(*inputs, activation, 0, settings or (), seed, factors or (), residual)[0]
 
 
-_ARGUMENTS = (
-    "Tensor x, Tensor w1, Tensor? w2, Tensor w3, Tensor? b1, Tensor? b2, Tensor? b3, "
-    "int activation, bool recompute"
+def _define(name: str, rest: str) -> Any:
+    return differentiable(
+        f"{name}(Tensor x, Tensor w1, Tensor? w2, Tensor w3, Tensor? b1, Tensor? b2, Tensor? b3, "
+        f"int activation, bool recompute, {rest}) -> Tensor",
+        training=_training,
+        inference=_inference,
+        plain=lambda *args: ops.Forward(*args).plain(),
+    )
+
+
+gated_mlp = _define(
+    "gated_mlp",
+    "float[]? settings=None, Tensor? seed=None, Tensor[]? factors=None, Tensor? residual=None",
 )
-gated_mlp = differentiable(
-    f"gated_mlp({_ARGUMENTS}) -> Tensor",
-    training=checkpointed.finishing(applying(_GatedMLP)),
-    inference=_inference,
-    plain=_plain,
-)
-adapted_mlp = differentiable(
-    f"adapted_mlp({_ARGUMENTS}, {adapters.SCHEMA}) -> Tensor",
-    training=checkpointed.finishing(applying(_AdaptedMLP)),
-    inference=_inference,
-    plain=_plain,
-)
+_define("adapted_mlp", LORA_SCHEMA)  # which saved programs of format 1 call
 
 
 def _separate(*args: Any) -> Tensor:

@@ -16,7 +16,7 @@ from xops._ops.tensors import Maybe, as_matrix
 from xops.functional import cross_entropy as loss
 from xops.functional.autocast import autocast_inputs, cast_all, is_saved_elsewhere
 from xops.functional.entry import applying, differentiable, is_recorded, refuse_double_backward
-from xops.functional.saving import gradient_bits, spread
+from xops.functional.saving import spread
 
 
 class LogProbs(NamedTuple):
@@ -49,13 +49,13 @@ class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Maybe, *rest: Any) -> Any:
         target, *ctx.settings, ctx.guess = rest
-        inputs = autocast_inputs((x, weight, bias))
-        ctx.bits = gradient_bits((x, weight, bias), inputs, ctx.needs_input_grad)
+        inputs = autocast_inputs(given := (x, weight, bias))
+        ctx.flags = loss.gradient_flags(ctx, given, inputs)
         early = 0, 0
         if ctx.guess:
-            ctx.is_frozen = ctx.bits[0] == X
-            bits = (X, X) if ctx.is_frozen else ctx.bits
-            early = loss.plan_gradients(ctx, inputs[0], weight, *bits)
+            ctx.is_frozen = ctx.flags[0] == X
+            flags = (X, X) if ctx.is_frozen else ctx.flags
+            early = loss.plan_gradients(ctx, inputs[0], weight, *flags)
         log_probs, logsumexp, entropy, mean_logit, top_logit, depth, top_token, *gradients = (
             ops.forward(*inputs, target, *ctx.settings, *early, loss.WORKSPACE_BYTES)
         )
@@ -81,7 +81,7 @@ class _LogProbs(torch.autograd.Function):
             ctx.guess.holds = False
         inputs = *cast_all((x, weight, bias), x.dtype), target, dlosses
         ignore_index, scale, softcap = ctx.settings
-        settings = scale, softcap, *ctx.bits, loss.WORKSPACE_BYTES
+        settings = scale, softcap, *ctx.flags, loss.WORKSPACE_BYTES
         if has_others:
             others = [torch.zeros_like(depth) if grad is None else grad for grad in others]
             results = ops.backward(*inputs, *others, top_logit, depth, ignore_index, *settings)

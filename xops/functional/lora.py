@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from xops._ops.activation import SILU, gelu_activation
-from xops._ops.adapters import MOST_IN_PROJECTION
 from xops._ops.errors import check_numbers, check_tensor
+from xops._ops.layer import MOST_ADAPTERS
 from xops._ops.tensors import Maybe
-from xops.functional.adapted import Layer, LoRA, mlp, project
+from xops.functional.layers import Layer, LoRA, mlp, project
 
 AnyAdapters = LoRA | Sequence[LoRA] | None
 NO_BIASES = (None, None, None)
@@ -31,10 +31,8 @@ def _layers(x: Tensor, names: Sequence[str], *columns: Any) -> list[Layer]:
 
 def _checked(name: str, given: Any) -> Sequence[LoRA]:
     adapters = [] if given is None else given if type(given) in (tuple, list) else [given]
-    if len(adapters) > MOST_IN_PROJECTION:
-        raise ValueError(
-            f"{name} has {len(adapters)} adapters, expected at most {MOST_IN_PROJECTION}"
-        )
+    if len(adapters) > MOST_ADAPTERS:
+        raise ValueError(f"{name} has {len(adapters)} adapters, expected at most {MOST_ADAPTERS}")
     for adapter in adapters:
         if not isinstance(adapter, LoRA):
             raise TypeError(

@@ -24,7 +24,9 @@ class Quantized:
         return dequantize_4bit(self.packed, self.state).to(dtype)
 
 
-def dense(values: Sequence[Any], dtype: torch.dtype) -> list[Any]:
+def dense(values: Sequence[Any], dtype: torch.dtype) -> Sequence[Any]:
+    if Quantized not in map(type, values):
+        return values
     return [value.dense(dtype) if type(value) is Quantized else value for value in values]
 
 
@@ -37,8 +39,8 @@ def save_for_backward(ctx: Any, *values: Any) -> None:
     ctx.save_for_backward(*[None if type(value) is Quantized else value for value in values])
 
 
-def saved_tensors(ctx: Any, dtype: torch.dtype) -> list[Any]:
+def saved_tensors(ctx: Any, dtype: torch.dtype) -> Any:
     if ctx.quantized is None:
-        return list(ctx.saved_tensors)
+        return ctx.saved_tensors
     pairs = zip(ctx.quantized, ctx.saved_tensors, strict=True)
     return [weight.dense(dtype) if weight else tensor for weight, tensor in pairs]

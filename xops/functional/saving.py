@@ -6,29 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xops._ops.adapters import FIRST_BIT
-
-
-def gradient_bits(
-    inputs: Sequence[Any], casts: Sequence[Any], needs: Sequence[bool]
-) -> tuple[int, int]:
-    """A bit for each input that needs a gradient, and the bits of those to compute in fp32.
-
-    `casts` are the inputs after autocast. The gradient of one that it has changed is in fp32 too,
-    so that it is not rounded to both 16-bit types in turn.
-    """
-    wanted = in_float = 0
-    for index, tensor in enumerate(inputs):
-        if needs[index]:
-            wanted |= 1 << index
-            if tensor is not casts[index] or tensor.dtype is torch.float32:
-                in_float |= 1 << index
-    return wanted, in_float
-
-
-def factor_bits(needs: Sequence[bool]) -> int:
-    return sum([needed << bit for bit, needed in enumerate(needs, start=FIRST_BIT)])
-
 
 def spread(grads: Iterable[Tensor], needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
     """The wanted gradients in their inputs' places."""

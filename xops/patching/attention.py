@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from xops.functional.adapted import project, project_plainly
+from xops.functional.layers import project, project_plainly
 from xops.nn.bypass import call_obstacle
 from xops.patching import rotary
 from xops.patching.fusion import SWITCHED_OFF, Fusion, Module, find_by_rewriting

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import Dropout, Identity, Linear
 
-from xops._ops.adapters import MOST_IN_PROJECTION
-from xops.functional.adapted import Layer, LoRA
+from xops._ops.layer import MOST_ADAPTERS
 from xops.functional.autocast import autocast_dtype
+from xops.functional.layers import Layer, LoRA
 from xops.functional.quantized import is_4bit
 from xops.nn.bypass import (
     bare_parameters,
@@ -150,8 +150,8 @@ def _active_adapters(layer: Module, is_usual: bool) -> list[LoRA] | str:
         if type(scale) is not float and isinstance(scale, Tensor):
             return "has an adapter whose scale is a tensor, as for a hot swap"
         adapters.append(LoRA(first, second, scale, probability))
-    if len(adapters) > MOST_IN_PROJECTION:
-        return f"has more than {MOST_IN_PROJECTION} active adapters"
+    if len(adapters) > MOST_ADAPTERS:
+        return f"has more than {MOST_ADAPTERS} active adapters"
     return adapters
 
 

@@ -5,12 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
-from xops.functional import adapted
+from xops.functional import layers
+from xops.functional.autocast import product_dtype
 from xops.functional.gated_mlp import gated_mlp
+from xops.nn.bypass import tensor_obstacle
 from xops.patching.fusion import OTHER_ARGUMENTS, SWITCHED_OFF, Fusion, Module
 from xops.patching.layers import Group, read_group, read_plain, role_of
 from xops.patching.reading.mlps import MlpForm, find_mlp
 from xops.patching.reading.sandbox import Finding
+
+_NO_RESIDUAL = "cannot add this residual"
 
 
 class GatedMlp(Fusion):
@@ -42,20 +46,55 @@ class GatedMlp(Fusion):
             y = module._modules[name](y)
         return y
 
-    def _fused(self, module: Module, form: Any, x: Any) -> Any:
+    def run_and_add(self, module: Module, forward: FunctionType, x: Any, residual: Any) -> Any:
+        """residual + module(x) from one op, or None if the module has to be called."""
+        form = self.form(module, forward)
+        if isinstance(form, str) or form.after or not _are_alike(x, residual):
+            return None
+        if isinstance(y := self._fused(module, form, x, residual), str):
+            return None
+        self.count("mlp")
+        return y
+
+    def _fused(self, module: Module, form: Any, x: Any, residual: Any = None) -> Any:
         """The result, or the obstacle."""
-        is_on = self.config.mlp and not isinstance(form, str)
+        is_on, recompute = self.config.mlp and not isinstance(form, str), self.config.recompute_mlp
         if not (is_on and (plain := read_plain(module, form.projections, x))):
             group = self._read(module, form)
             if isinstance(group, str) or isinstance(group := group.taking(x), str):
                 return group
+            if residual is not None and (
+                group.quantized or not _keeps_width(group.layers[-1].weight, x)
+            ):
+                return _NO_RESIDUAL
             if not group.plain:
-                return group.run(adapted.mlp, x, form.activation, self.config.recompute_mlp)
+                return group.run(layers.mlp, x, form.activation, recompute, residual)
             plain = [one.weight for one in group.layers], [one.bias for one in group.layers]
         weights, biases = plain
+        if residual is not None and not _keeps_width(weights[-1], x):
+            return _NO_RESIDUAL
         if len(weights) == 2:
             weights, biases = _unpacked(form, *weights), _unpacked(form, *biases)
-        return gated_mlp(x, *weights, *biases, form.activation, self.config.recompute_mlp)
+        return gated_mlp(
+            x, *weights, *biases, form.activation, recompute, None, None, None, residual
+        )
+
+
+def _are_alike(x: Any, residual: Any) -> bool:
+    """Whether the MLP's result would be added without a broadcast or a promotion."""
+    return (
+        isinstance(x, Tensor)
+        and isinstance(residual, Tensor)
+        and (type(residual) is Tensor or not tensor_obstacle(residual))
+        and not (x.is_nested or residual.is_nested)
+        and residual.shape == x.shape
+        and residual.device == x.device
+        and residual.dtype is product_dtype(x)
+    )
+
+
+def _keeps_width(down: Tensor, x: Tensor) -> bool:
+    return down.shape[:1] == x.shape[-1:]
 
 
 def _unpacked(form: MlpForm, packed: Tensor | None, down: Tensor | None) -> list[Tensor | None]:

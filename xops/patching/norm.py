@@ -19,6 +19,7 @@ from xops.patching.fusion import (
     installed,
     own_forward,
 )
+from xops.patching.mlp import GatedMlp
 from xops.patching.reading.norms import NormForm, find_norm
 from xops.patching.reading.residuals import join_residuals
 from xops.patching.reading.sandbox import Finding
@@ -83,14 +84,18 @@ def _read_norm(norm: Module, x: Tensor, dtype: torch.dtype) -> _Call | str:
 class DecoderLayer(Fusion):
     """Runs the layer's own forward, in which each norm of the residual stream does more.
 
-    An add just before the norm joins it. A layer's last add stays: its norm is in the next layer,
-    which hooks, checkpointing and sharding treat as a unit. The backward's adds all join the norms.
+    An add just before the norm joins it, and so do the backward's adds. The add after the MLP
+    joins that instead: its norm is in the next layer, which hooks, checkpointing and sharding treat
+    as a unit.
     """
 
     def find(self, module: Module, forward: FunctionType) -> Finding:
-        children = module.named_children()
-        norms = tuple(name for name, child in children if isinstance(installed(child), Norm))
-        return find_by_rewriting(forward, join_residuals, norms)
+        fusions = {name: installed(child) for name, child in module.named_children()}
+        norms, mlps = (
+            tuple(name for name, fusion in fusions.items() if isinstance(fusion, kind))
+            for kind in (Norm, GatedMlp)
+        )
+        return find_by_rewriting(forward, join_residuals, norms, mlps)
 
     def obstacles(self, module: Module, forward: FunctionType) -> dict[str, str | None]:
         form = self.form(module, forward) if self.config.norm else SWITCHED_OFF
@@ -140,3 +145,13 @@ class DecoderLayer(Fusion):
         if x.dtype is not residual.dtype:
             x, residual = x.to(dtype), residual.to(dtype)
         return rms_norm(x, weight, form.eps, offset=form.offset, residual=residual)
+
+    def add_mlp(self, layer: Module, name: str, residual: Any, x: Any) -> Any:
+        """residual + mlp(x)."""
+        mlp = getattr(layer, name)
+        fusion = installed(mlp)
+        if type(fusion) is GatedMlp and has_fused_forward(mlp) and not call_obstacle(mlp):
+            total = fusion.run_and_add(mlp, own_forward(mlp), x, residual)
+            if total is not None:
+                return total
+        return residual + mlp(x)

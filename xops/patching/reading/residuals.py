@@ -1,6 +1,7 @@
-"""Finds where a layer's forward takes a residual, and normalises it."""
+"""Finds where a layer's forward takes a residual, normalises it, and adds to it."""
 
 import ast
+import itertools
 
 from xops.patching.reading.rewriting import Body
 
@@ -27,12 +28,34 @@ def _is_only_an_operand(body: Body, name: str) -> bool:
     )
 
 
-def join_residuals(body: Body, norms: tuple[str, ...]) -> list[str]:
+def _join_mlps(body: Body, mlps: tuple[str, ...]) -> None:
+    """Hands `residual + self.mlp(x)` to the fusion, also where it is two statements."""
+    for block in list(body.blocks()):
+        for first, second in itertools.pairwise(list(block)):
+            (name, call), (total, add) = _assignment(first), _assignment(second)
+            if not (call and body.child_called(call) in mlps and total == name):
+                continue
+            match add:
+                case ast.BinOp(ast.Name(residual), ast.Add(), ast.Name(right)) if (
+                    right == name != residual
+                ):
+                    add.right = call
+                    body.replace(first, ast.Pass())
+    for node in body.nodes():
+        match node:
+            case ast.BinOp(ast.Name() as left, ast.Add(), ast.Call() as call):
+                if (mlp := body.child_called(call)) in mlps:
+                    body.replace(node, body.fusion_call("add_mlp", mlp, left, *call.args))
+
+
+def join_residuals(body: Body, norms: tuple[str, ...], mlps: tuple[str, ...]) -> list[str]:
     """Hands these statements to the fusion, and returns the norms that take an add in.
 
     x = a + b           # if it is there
     residual = x
     x = self.norm(x)
+
+    An add after an MLP that is left then goes to the fusion too.
     """
     after_adds, edits = [], []
     for block in body.blocks():
@@ -58,4 +81,5 @@ def join_residuals(body: Body, norms: tuple[str, ...]) -> list[str]:
         body.replace(last, new)
         for statement in dropped:
             body.replace(statement, ast.Pass())
+    _join_mlps(body, mlps)
     return after_adds

@@ -1,6 +1,0 @@
-#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // for a width of 160
-#include "gemm/instance.cuh"
-
-namespace xops::gemm {
-XOPS_GEMM_INSTANCE(LinearArgs, fp16, void);
-}

@@ -1,0 +1,158 @@
+// Where operand tiles come from: their descriptors on the host, their TMA loads on the device.
+#pragma once
+
+#include <algorithm>
+
+#include "common/check.h"
+#include "gemm/problem.h"
+#include "gemm/sm90/pipeline.cuh"
+#include "gemm/sm90/tensor_map.h"
+
+namespace xops::gemm {
+
+// What a problem's operands are set up with. The problems of a launch share one list of
+// descriptors, which keeps the kernel's parameters short.
+struct Setup {
+  std::span<CUtensorMap> maps;
+  int used = 0;
+  const Grid* grid;
+
+  void add(const CUtensorMap& map) {
+    check(used < std::ssize(maps), "too many operands for one launch");
+    maps[used++] = map;
+  }
+};
+
+// A or B, in tiles of `Rows` rows that are stacked from equal parts of `Sources` matrices. Each of
+// the `Terms` products that share one K loop has matrices of its own.
+//
+// A tile that is contiguous along K is one TMA box for each source. A transposed one is a box for
+// each panel of 64 rows. When the two blocks of a cluster have the tile in common, each loads half
+// of it for both: half of the rows, or half of each panel's K.
+template <int Rows, int Terms, int Sources>
+struct TiledOperand {
+  static constexpr int kSourceRows = Rows / Sources;
+
+  int first_maps[Terms];  // each term has one for each source
+  int bounds[Terms + 1];  // the K blocks at which the terms begin and end
+  int last_origin;        // no tile begins after this row
+  int bytes;              // that land in each stage
+  bool transposed, common;
+
+  // TMA is slow to fill rows that do not exist. So the last tile moves back to end with the matrix,
+  // and a matrix shorter than a tile gets a box of its own height, which leaves stale rows below.
+  // Rows may move by multiples of `granule` only.
+  void set(int term, const Matrix (&sources)[Sources], bool is_common, int granule, Setup& setup) {
+    const int rows = sources[0].rows;
+    if (term == 0) {
+      bounds[0] = 0;
+      transposed = !row_major(sources[0]);
+      common = is_common;
+      last_origin =
+          round_up(std::max(0, rows - kSourceRows), std::max(transposed ? 8 : 1, granule));
+    }
+    bounds[term + 1] = bounds[term] + ceil_div(sources[0].cols, kTileK);
+    const bool trimmed = !transposed && !common && rows < kSourceRows;
+    const int box_rows = trimmed ? rows : common ? Rows / 2 : kSourceRows;
+    bytes = (trimmed ? Sources * rows : Rows) * kRowBytes;
+    first_maps[term] = setup.used;
+    for (const Matrix& source : sources) {
+      setup.add(transposed ? make_tensor_map(source.t(), common ? kTileK / 2 : kTileK)
+                           : make_tensor_map(source, box_rows));
+    }
+  }
+
+  __device__ __forceinline__ int origin(int tile) const {
+    return min(tile * kSourceRows, last_origin);
+  }
+
+  __device__ __forceinline__ void prefetch_maps(const CUtensorMap* maps) const {
+#pragma unroll
+    for (int term = 0; term < Terms; ++term) {
+      for (int s = 0; s < Sources && (term == 0 || bounds[term + 1]); ++s)
+        cute::prefetch_tma_descriptor(maps + first_maps[term] + s);
+    }
+  }
+
+  // Calls visit(k_blocks, boxes) for each term's part of a tile's K range. boxes(k, copy) in turn
+  // calls copy(multicast, map, offset in the stage, inner, outer) for each box of the k-th block.
+  // One thread issues them all, so everything that can be is decided outside that loop.
+  template <class Visit>
+  __device__ __forceinline__ void walk(const CUtensorMap* maps, int tile, int k_begin, int k_end,
+                                       Visit&& visit) const {
+#pragma unroll 1
+    for (int term = 0; k_begin < k_end; ++term) {
+      const int end = Terms > 1 ? min(k_end, bounds[term + 1]) : k_end;
+      if (end <= k_begin) continue;
+      const int k = (k_begin - (Terms > 1 ? bounds[term] : 0)) * kTileK, row = origin(tile);
+      const CUtensorMap* sources = maps + first_maps[Terms > 1 ? term : 0];
+      const auto with = [&](auto is_transposed, auto is_common) {
+        visit(end - k_begin, [&](int block, auto&& copy) {
+          boxes<is_transposed, is_common>(sources, row, k + block * kTileK, copy);
+        });
+      };
+      constexpr std::true_type kYes;
+      constexpr std::false_type kNo;
+      if (transposed)
+        common ? with(kYes, kYes) : with(kYes, kNo);
+      else
+        common ? with(kNo, kYes) : with(kNo, kNo);
+      k_begin = end;
+    }
+  }
+
+ private:
+  template <bool Transposed, bool Common, class Copy>
+  static __device__ __forceinline__ void boxes(const CUtensorMap* sources, int row, int k,
+                                               Copy&& copy) {
+    const int half = Common ? blockIdx.x % 2 : 0;
+    if constexpr (Transposed) {
+#pragma unroll
+      for (int r = 0; r < Rows; r += 64) {
+        copy(Common, sources + r / kSourceRows, r * kRowBytes + half * (kPanelBytes / 2),
+             row + r % kSourceRows, k + half * (kTileK / 2));
+      }
+    } else if constexpr (Common) {
+      const int r = half * (Rows / 2);
+      copy(true, sources + (Sources > 1 ? half : 0), r * kRowBytes, k, row + (Sources > 1 ? 0 : r));
+    } else {
+#pragma unroll
+      for (int s = 0; s < Sources; ++s)
+        copy(false, sources + s, s * kSourceRows * kRowBytes, k, row);
+    }
+  }
+};
+
+// With two `Weights`, each B tile is half from one matrix and half from another, so that both
+// results of a column land in one thread.
+template <class Config, int Terms, int Weights>
+struct Operands {
+  static constexpr int kCols = Config::kN / Weights;  // a tile's columns in each weight
+  static constexpr bool kMasksTerm = Config::kMasking == Masking::kTerm;
+  static constexpr int kTerms = Terms + kMasksTerm, kMaps = kTerms * (1 + Weights);
+
+  TiledOperand<Config::kM, kTerms, 1> a;
+  TiledOperand<Config::kN, kTerms, Weights> b;
+  std::conditional_t<kMasksTerm, TermMasks, Mask> masks;
+  int terms;
+
+  // The next term, unless it is absent. The masks are set before the first.
+  void add(const Matrix& a_matrix, const Matrix (&weights)[Weights], Setup& setup) {
+    if (!a_matrix) return;
+    // B's rows are the result's columns, which are stored in chunks of eight.
+    a.set(terms, {a_matrix}, setup.grid->multicast == Multicast::kA, masks ? Mask::kSide : 1,
+          setup);
+    b.set(terms++, weights, setup.grid->multicast == Multicast::kB, masks ? Mask::kSide : 8, setup);
+  }
+
+  // Before the other terms. masking.cuh says why it comes twice.
+  void add(const LoraTerm& term, Setup& setup) {
+    if (kMasksTerm && term.masks) {
+      masks = term.masks;
+      add(term.a, {term.b}, setup);
+    }
+    add(term.a, {term.b}, setup);
+  }
+};
+
+}  // namespace xops::gemm

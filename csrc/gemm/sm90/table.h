@@ -1,0 +1,46 @@
+// The combinations that the fused GEMM is compiled for. Each row has a kernel for each of its
+// kind's tiles and each dtype. setup.py counts the rows, and compiles instance.cuh for each.
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "common/device.h"
+#include "gemm/problem.h"
+#include "gemm/sm90/planner.h"
+
+namespace xops::gemm {
+
+struct Combination {
+  Kind kind;
+  Parts required, optional;
+  bool takes_fp16 = true;
+};
+
+inline constexpr auto kTable = [] {
+  using enum Part;
+  return std::to_array<Combination>({
+      {Kind::kLinear,
+       {},
+       {kMoreTerms, kLora, kLoraDropout, kDropout, kOperandSums, kBias, kFloatResult, kAccumulate}},
+      {Kind::kLinear, {kResidual}, {kLora, kBias}},
+      {Kind::kGateUp, {kGate, kSilu}, {kLora, kBias}},
+      {Kind::kGateUp, {kGate, kGelu}, {kLora, kBias}},
+      {Kind::kGateUpGrad, {kGateGrad, kSilu}, {kLora, kLoraDropout}},
+      {Kind::kGateUpGrad, {kGateGrad, kGelu}, {kLora, kLoraDropout}},
+      {Kind::kDynamic, {kDynamicExtent}, {kBias, kFloatResult, kAccumulate, kAccumulateIn16Bits}},
+      {Kind::kSoftmax, {kDynamicExtent, kSoftmax}, {kBias}},
+      {Kind::kSoftmax, {kDynamicExtent, kSoftmax, kStatistics}, {kBias}},
+      // Tilted exponentials need bf16's range.
+      {Kind::kSoftmax, {kDynamicExtent, kSoftmax, kTilt}, {kBias}, false},
+  });
+}();
+
+// Launches the kernel of the plan's tile. A result that the plan computes in parts has a matrix for
+// them in the place of its own: see backend.cpp.
+using Launcher = void (*)(std::span<const Gemm> batch, const Plan& plan, const Stream& stream);
+
+// Each instance enters itself when the extension is loaded.
+inline Launcher launchers[kTable.size()][kDTypeCount];
+
+}  // namespace xops::gemm
