@@ -318,4 +318,4 @@ def test_compiled_layers_share_one_graph(family):
         layer.compile(backend=backend, fullgraph=True)
     assert_trains_alike(model, twin)
     (code,) = graphs
-    assert "xops.adapted_mlp" in code
+    assert "xops.gated_mlp" in code

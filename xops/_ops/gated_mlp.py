@@ -22,7 +22,7 @@ from torch import Tensor
 
 from xops._ops.activation import activate, gated, gated_grads
 from xops._ops.errors import check_alike, check_has_rows, check_shape
-from xops._ops.layer import LORA_SCHEMA, Layers, Linear, group_backward
+from xops._ops.layer import LORA_SCHEMA, Layers, Linear
 from xops._ops.library import define_by
 from xops._ops.tensors import Maybe, any_width, as_matrix, given, new_padded, own, token_count
 
@@ -185,22 +185,28 @@ class _Backward:
         self.shapes = [*inner, (self.dy.shape[-1], h)]
 
     def reference(self) -> list[Tensor]:
-        (*inner, down), needs = self.layers.linears, self.needs
+        (gate, up, down), needs = self.layers.linears, self.needs
+        dy, x = as_matrix(self.dy), None if self.x is None else as_matrix(self.x)
         planes: Any = [None] if self.saved is None else self.saved.unbind()
         if self.saved is None and needs.planes:
-            planes = _gate_and_up(self.layers, as_matrix(given(self.x)))
+            planes = _gate_and_up(self.layers, given(x))
         self.layers.load_u(self.u)
         hidden = planes[0]
         if needs.hidden and len(planes) == 2:
             hidden = gated(planes[0], planes[1], self.activation)
-        dhidden = group_backward([down], [self.dy], hidden, needs.gate_and_up)
+        dhidden = down.base_backward(dy, hidden, needs.gate_and_up)
+        dhidden = down.adapters_backward(dy, hidden, dhidden)
         if needs.gate_and_up:
-            dys = gated_grads(dhidden, planes[0], planes[1], self.activation)
-            if self.packed:  # one product for the weight, and the adapters by halves
-                whole = Linear(inner[0].weight, inner[0].bias)
-                inner = [whole, *(Linear(adapters=half.adapters) for half in inner)]
-                dys = [torch.cat(dys, dim=1), *dys]
-            self.layers.x.grad = group_backward(inner, dys, self.x, needs.dx)
+            dgate, dup = gated_grads(dhidden, planes[0], planes[1], self.activation)
+            if self.packed:
+                dx = gate.base_backward(torch.cat([dgate, dup], dim=1), x, needs.dx)
+            else:
+                dx, of_up = (
+                    gate.base_backward(dgate, x, needs.dx),
+                    up.base_backward(dup, x, needs.dx),
+                )
+                dx = dx + of_up if needs.dx else None
+            self.layers.x.grad = up.adapters_backward(dup, x, gate.adapters_backward(dgate, x, dx))
         return self.layers.gradients(self.dy, self.shapes, fake=False)
 
     def fake(self) -> list[Tensor]:

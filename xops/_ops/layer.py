@@ -21,7 +21,7 @@ from torch import Tensor
 
 from xops._ops.dropout import dropped
 from xops._ops.errors import check_beside, check_shape
-from xops._ops.tensors import Maybe, as_matrix, given, own, token_count, widen
+from xops._ops.tensors import Maybe, given, own, token_count, widen
 
 LORA_SCHEMA = "float[] settings, Tensor? seed, Tensor[] factors"
 NO_LORA = (), None, ()
@@ -69,7 +69,7 @@ class Adapter:
         self.u = F.linear(self.drop(x).to(dtype), self.a.value.to(dtype))
         return self.u
 
-    def backward(self, dy: Tensor, x: Maybe, wants_dx: bool) -> Maybe:
+    def backward(self, dy: Tensor, x: Maybe, dx: Maybe) -> Maybe:
         scaled = widen(dy) * self.settings.scale
         v = scaled @ self.b.value.to(scaled.dtype)
         if self.a.wanted:
@@ -77,7 +77,7 @@ class Adapter:
         if self.b.wanted:
             u = self.fill_u(given(x)) if self.u is None else self.u
             self.b.grad = scaled.T @ u.to(v.dtype)
-        return self.drop(v @ self.a.value.to(v.dtype)) if wants_dx else None
+        return dx if dx is None else (dx + self.drop(v @ self.a.value.to(v.dtype))).to(dx.dtype)
 
     def backward_multiplies(self, wants_dx: bool) -> int:
         with_a = self.a.wanted + wants_dx  # dA, and dx's term
@@ -109,16 +109,19 @@ class Linear:
             y = (y + F.linear(u, adapter.b.value.to(u.dtype)) * adapter.settings.scale).to(y.dtype)
         return y
 
-    def backward(self, dy: Tensor, x: Maybe, wants_dx: bool) -> list[Tensor]:
-        """On matrices. Sets the wanted gradients, and returns the terms of dx, in fp32 or more."""
+    def base_backward(self, dy: Tensor, x: Maybe, wants_dx: bool) -> Any:
+        """On matrices. Sets the weight's and the bias's gradients, and returns dx or None."""
         if self.weight.wanted:
             self.weight.grad = dy.T @ given(x)
         if self.bias.wanted:
             self.bias.grad = dy.sum(0)
-        weight = self.weight.value
-        terms = [widen(dy @ weight) if wants_dx and weight is not None else None]
-        terms += [adapter.backward(dy, x, wants_dx) for adapter in self.adapters]
-        return [term for term in terms if term is not None]
+        return dy @ given(self.weight.value) if wants_dx else None
+
+    def adapters_backward(self, dy: Tensor, x: Maybe, dx: Maybe) -> Any:
+        """Likewise for the factors. Returns dx with their terms, in its own dtype."""
+        for adapter in self.adapters:
+            dx = adapter.backward(dy, x, dx)
+        return dx
 
     def multiplies(self) -> int:
         """Of the forward, for one token."""
@@ -210,16 +213,6 @@ class Layers:
 
 def _padded(rank: int) -> int:
     return (rank + 15) // 16 * 16
-
-
-def group_backward(
-    layers: Sequence[Linear], dys: Sequence[Tensor], x: Maybe, wants_dx: bool
-) -> Any:
-    """Of layers that share x. Sets their wanted gradients, and returns dx or None."""
-    x, terms = None if x is None else as_matrix(x), []
-    for layer, dy in zip(layers, dys, strict=False):
-        terms += layer.backward(as_matrix(dy), x, wants_dx)
-    return sum(terms[1:], terms[0]) if terms else None
 
 
 def lora_of_layer(

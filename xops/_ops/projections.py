@@ -12,9 +12,9 @@ from typing import Any
 from torch import Tensor
 
 from xops._ops.errors import check_alike, check_has_rows, check_shape
-from xops._ops.layer import LORA_SCHEMA, Layers, group_backward
+from xops._ops.layer import LORA_SCHEMA, Layers
 from xops._ops.library import define_by
-from xops._ops.tensors import Maybe, any_width, own, token_count
+from xops._ops.tensors import Maybe, any_width, as_matrix, own, token_count, widen
 
 
 @functools.lru_cache(maxsize=256)
@@ -77,9 +77,12 @@ class _Backward:
         self.shapes = [(dy.shape[-1], any_width(self.x, *self.weights)) for dy in self.dys]
 
     def reference(self) -> list[Tensor]:
-        layers = self.layers
+        layers, x = self.layers, None if self.x is None else as_matrix(self.x)
         layers.load_u(self.u)
-        layers.x.grad = group_backward(layers.linears, self.dys, self.x, layers.x.wanted)
+        for layer, dy in zip(layers.linears, map(as_matrix, self.dys), strict=False):
+            dx = layer.base_backward(dy, x, layers.x.wanted)
+            dx = layer.adapters_backward(dy, x, dx if dx is None else widen(dx))
+            layers.x.grad = dx if layers.x.grad is None else layers.x.grad + dx
         return layers.gradients(self.dys[0], self.shapes, fake=False)
 
     def fake(self) -> list[Tensor]:
