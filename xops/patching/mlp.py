@@ -14,8 +14,6 @@ from xops.patching.layers import Group, read_group, read_plain, role_of
 from xops.patching.reading.mlps import MlpForm, find_mlp
 from xops.patching.reading.sandbox import Finding
 
-_NO_RESIDUAL = "cannot add this residual"
-
 
 class GatedMlp(Fusion):
     def find(self, module: Module, forward: FunctionType) -> Finding:
@@ -47,7 +45,7 @@ class GatedMlp(Fusion):
         return y
 
     def run_and_add(self, module: Module, forward: FunctionType, x: Any, residual: Any) -> Any:
-        """residual + module(x) from one op, or None if the module has to be called."""
+        """residual + module(x), mostly from one op, or None if the module has to be called."""
         form = self.form(module, forward)
         if isinstance(form, str) or form.after or not _are_alike(x, residual):
             return None
@@ -63,21 +61,21 @@ class GatedMlp(Fusion):
             group = self._read(module, form)
             if isinstance(group, str) or isinstance(group := group.taking(x), str):
                 return group
-            if residual is not None and (
-                group.quantized or not _keeps_width(group.layers[-1].weight, x)
-            ):
-                return _NO_RESIDUAL
             if not group.plain:
-                return group.run(layers.mlp, x, form.activation, recompute, residual)
+                down = group.layers[-1].weight
+                joins = residual is None or (not group.quantized and _keeps_width(down, x))
+                y = group.run(
+                    layers.mlp, x, form.activation, recompute, residual if joins else None
+                )
+                return y if joins else residual + y
             plain = [one.weight for one in group.layers], [one.bias for one in group.layers]
         weights, biases = plain
-        if residual is not None and not _keeps_width(weights[-1], x):
-            return _NO_RESIDUAL
+        joins = residual is None or _keeps_width(weights[-1], x)
         if len(weights) == 2:
             weights, biases = _unpacked(form, *weights), _unpacked(form, *biases)
-        return gated_mlp(
-            x, *weights, *biases, form.activation, recompute, None, None, None, residual
-        )
+        added = residual if joins else None
+        y = gated_mlp(x, *weights, *biases, form.activation, recompute, None, None, None, added)
+        return y if joins else residual + y
 
 
 def _are_alike(x: Any, residual: Any) -> bool:
