@@ -18,6 +18,10 @@ struct Adapter {
   Result da, db;
 };
 
+inline bool wants_any(std::span<const Adapter> adapters, Result Adapter::* gradient) {
+  return std::ranges::any_of(adapters, [&](const Adapter& one) { return bool(one.*gradient); });
+}
+
 struct Linear {
   // The sizes that it is computed with. They may exceed its parameters', which then get zeros.
   int64_t inputs, outputs;
@@ -26,15 +30,9 @@ struct Linear {
   Result dweight, dbias;
 
   // Whether a wanted gradient is computed from x.
-  bool needs_input() const {
-    return dweight ||
-           std::ranges::any_of(adapters, [](const Adapter& one) { return bool(one.da); });
-  }
+  bool needs_input() const { return dweight || wants_any(adapters, &Adapter::da); }
 
-  bool has_gradients() const {
-    return needs_input() || dbias ||
-           std::ranges::any_of(adapters, [](const Adapter& one) { return bool(one.db); });
-  }
+  bool has_gradients() const { return needs_input() || dbias || wants_any(adapters, &Adapter::db); }
 };
 
 // What a call does with layers that share an input, beside computing their wanted gradients.

@@ -12,10 +12,6 @@ int64_t width_of(std::span<const Adapter> adapters) {
   return adapters.back().end - adapters.front().first;
 }
 
-bool wants_any(std::span<const Adapter> adapters, Result Adapter::* gradient) {
-  return std::ranges::any_of(adapters, [&](const Adapter& one) { return bool(one.*gradient); });
-}
-
 }  // namespace
 
 Lora::Lora(Queue& queue, std::span<const Linear> layers, const LayerWork& work)
@@ -30,9 +26,9 @@ Lora::Lora(Queue& queue, std::span<const Linear> layers, const LayerWork& work)
       })) {
   queue.pool_scratch();
   const gemm::Backend& backend = queue.backend;
-  if (work.fills_u) a_ = stacked_a(inputs_, false, 1);
+  if (work.fills_u) a_ = stacked_a(false, 1);
   if (work.dx) {
-    dx_a_ = stacked_a(inputs_, backend.reads_by_rows(layers[0].weight.t()),
+    dx_a_ = stacked_a(backend.reads_by_rows(layers[0].weight.t()),
                       drops_ && !scales_late_ ? 1 / gemm::kMaskedFactor : 1);
   }
   if (wants_any(all_, &Adapter::da))
@@ -60,8 +56,8 @@ Matrix Lora::narrow(int64_t rows, Adapters some, bool by_rows, DType dtype) {
                  : queue_.scratch(width_of(some), rows, dtype).t();
 }
 
-Matrix Lora::stacked_a(int64_t inputs, bool by_rows, float factor) {
-  const Matrix to = narrow(inputs, all_, by_rows, queue_.dtype);
+Matrix Lora::stacked_a(bool by_rows, float factor) {
+  const Matrix to = narrow(inputs_, all_, by_rows, queue_.dtype);
   for (const Adapter& one : all_) queue_.copy(one.a.t(), columns(to, {&one, 1}), factor);
   return to;
 }

@@ -44,7 +44,7 @@ class Lora {
   Matrix columns(const Matrix& matrix, Adapters some) const { return columns(matrix, some, all_); }
   // Scratch memory with the columns of some adapters.
   Matrix narrow(int64_t rows, Adapters some, bool by_rows, DType dtype);
-  Matrix stacked_a(int64_t inputs, bool by_rows, float factor);
+  Matrix stacked_a(bool by_rows, float factor);
   // The Bs of `some`, and zeros for the others of `among`.
   Matrix stacked_b(int64_t outputs, Adapters some, Adapters among, bool by_rows);
   bool has_late_scale(const Adapter& adapter) const;

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "gemm/sm90/planner.h"
+
 namespace xops {
 namespace {
 
@@ -16,7 +18,6 @@ constexpr float kHalfLift = 1 << 15;
 // Each chunk makes a pass over the weight and its gradient, and a short chunk cannot hide that. So
 // a larger vocabulary than this gets more memory, and not shorter chunks.
 constexpr int64_t kMostCountedWords = 200'000, kMostCountedFrozenWords = 800'000;
-constexpr int64_t kMostSlots = 1 << 28;
 
 // As many slots as the workspace has room for, in equal chunks.
 int64_t chunk_slots(const Queue& queue, const Loss& loss, bool stores_logits) {
@@ -27,7 +28,7 @@ int64_t chunk_slots(const Queue& queue, const Loss& loss, bool stores_logits) {
   const int64_t words = std::min(v, loss.dweight ? kMostCountedWords : kMostCountedFrozenWords);
   const int64_t partial_bytes = words / 16 + (loss.statistics ? words / 8 : 0);
   const int64_t slot_bytes = copies * size * padded(words) + partial_bytes + (size + 4) * padded(d);
-  const int64_t most = std::clamp<int64_t>(loss.workspace / slot_bytes, 1, kMostSlots);
+  const int64_t most = std::clamp<int64_t>(loss.workspace / slot_bytes, 1, gemm::kMaxExtent);
   return most < 256 ? std::min(t, most) : chunk_length(t, most / 256 * 256);
 }
 

@@ -1,5 +1,6 @@
 // The linear cross-entropy and log-probabilities. xops/_ops/cross_entropy.py and log_probs.py
 // document the ops.
+#include "gemm/sm90/planner.h"
 #include "layers/loss.h"
 #include "ops/arguments.h"
 
@@ -36,7 +37,7 @@ struct Arguments {
     require_like("bias", x, bias, {v});
     require_beside("target", x, target, token_sizes(), type_code(ScalarType::Long));
     if (tier_for(x) == Tier::kReference || std::min({t, d, v}) == 0) return false;
-    check_limit(std::max({t, d, v}), 1 << 28, "T, D or V", "2^28");
+    check_limit(std::max({t, d, v}), gemm::kMaxExtent, "T, D or V", "2^28");
     return true;
   }
 

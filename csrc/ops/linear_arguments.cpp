@@ -28,8 +28,8 @@ LinearArguments::LinearArguments(Call& call, const Tensor& first, const LoraArgu
   adapters_.reserve(count);
   for (size_t i = 0, previous = 0; i < count; ++i) {
     const Tensor &a = factors[2 * i], &b = factors[2 * i + 1];
-    Settings own;
-    std::copy_n(&settings[kSettings * i], kSettings, &own.layer);
+    const double* numbers = &settings[kSettings * i];
+    const Settings own{numbers[0], numbers[1], numbers[2], numbers[3]};
     XOPS_REQUIRE(own.layer >= previous && own.layer < layer_count);
     XOPS_REQUIRE(++counts_[previous = own.layer] <= kMostInLayer);
     XOPS_REQUIRE(seed || own.threshold == 0);

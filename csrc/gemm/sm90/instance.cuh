@@ -2,7 +2,7 @@
 #pragma once
 
 #if XOPS_ROW <= 1                              // the rows of Kind::kLinear
-#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // for a width of 160; it slows the compiler down
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // for a width of 160
 #endif
 
 #include "gemm/epilogue/gate_up.cuh"
