@@ -53,7 +53,10 @@ void bind_planner(py::module_& m) {
       .value("gate_up", Kind::kGateUp)
       .value("gate_up_grad", Kind::kGateUpGrad)
       .value("dynamic", Kind::kDynamic)
-      .value("softmax", Kind::kSoftmax);
+      .value("softmax", Kind::kSoftmax)
+      .value("grouped_linear", Kind::kGroupedLinear)
+      .value("grouped_gate_up", Kind::kGroupedGateUp)
+      .value("grouped_gate_up_grad", Kind::kGroupedGateUpGrad);
   py::enum_<Multicast>(m, "Multicast")
       .value("none", Multicast::kNone)
       .value("a", Multicast::kA)

@@ -17,6 +17,9 @@ class Kind(enum.Enum):
     gate_up_grad = 2
     dynamic = 3
     softmax = 4
+    grouped_linear = 5
+    grouped_gate_up = 6
+    grouped_gate_up_grad = 7
 
 class Multicast(enum.Enum):
     none = 0

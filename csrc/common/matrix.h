@@ -62,7 +62,9 @@ struct Matrix {
     return {start, count, cols, row_stride, col_stride, dtype};
   }
 
-  Matrix slice_cols(int64_t first, int64_t count) const { return t().slice_rows(first, count).t(); }
+  Matrix slice_cols(int64_t first, int64_t count) const {
+    return data ? t().slice_rows(first, count).t() : Matrix{};
+  }
 
   // Whether the rows follow one another without gaps.
   bool dense() const { return (cols == 1 || col_stride == 1) && (rows == 1 || row_stride == cols); }

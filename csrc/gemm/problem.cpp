@@ -11,6 +11,7 @@ const char* name_of(Part part) {
     case Part::kLoraDropout: return "dropout on that term";
     case Part::kDropout: return "dropout on A";
     case Part::kDynamicExtent: return "a dynamic extent";
+    case Part::kGroups: return "groups of rows";
     case Part::kOperandSums: return "the sums of A's rows";
     case Part::kBias: return "a bias";
     case Part::kResidual: return "a residual";
@@ -41,6 +42,8 @@ Part part_of(Activation activation) {
   return Part::kMalformed;
 }
 
+bool sums_columns(const GateGrad& part) { return part.column_sums[0] || part.column_sums[1]; }
+
 bool is_well_formed(const Gemm& g) {
   const Term& first = g.terms[0];
   const auto is_typed = [&](const Matrix& m) { return !m || m.dtype == g.dtype(); };
@@ -53,7 +56,11 @@ bool is_well_formed(const Gemm& g) {
   const bool is_alone = !g.terms[1].a && !g.terms[2].a && !g.lora.a;
   return first.a && fits(first) && fits(g.terms[1]) && fits(g.terms[2]) && fits(g.lora) &&
          is_typed(g.bias) && is_typed(g.residual) && is_result(g.out) && is_result(g.a_sums) &&
-         (is_alone || !(first.a.dropout || g.a_sums)) && !(g.accumulate && (g.bias || g.residual));
+         (is_alone || !(first.a.dropout || g.a_sums)) &&
+         !(g.accumulate && (g.bias || g.residual)) &&
+         (!g.grouping.is_k || (is_alone && !g.bias && !g.gate && !g.gate_grad)) &&
+         (!g.gate_grad ||
+          (g.grouping ? g.gate_grad->scores && !sums_columns(*g.gate_grad) : !g.gate_grad->scores));
 }
 
 }  // namespace
@@ -66,6 +73,7 @@ Parts parts_of(const Gemm& g) {
   parts.add(Part::kLoraDropout, bool(g.lora.masks));
   parts.add(Part::kDropout, bool(g.terms[0].a.dropout));
   parts.add(Part::kDynamicExtent, bool(g.extent));
+  parts.add(Part::kGroups, bool(g.grouping));
   parts.add(Part::kOperandSums, bool(g.a_sums));
   parts.add(Part::kBias, bool(g.bias));
   parts.add(Part::kResidual, bool(g.residual));

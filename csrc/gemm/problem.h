@@ -11,6 +11,7 @@
 #include "common/activation.h"
 #include "common/mask.h"
 #include "common/matrix.h"
+#include "common/row_groups.h"
 #include "common/rows_in_use.h"
 #include "common/softmax.h"
 
@@ -29,7 +30,14 @@ struct Operand : Matrix {
   Operand(const Matrix& values = {}, const OperandMask& dropout = {})
       : Matrix(values), dropout(dropout) {}
 
+  Operand t() const {
+    Operand transposed = Matrix::t();
+    transposed.group_stride = group_stride;
+    return transposed;
+  }
+
   OperandMask dropout;
+  int64_t group_stride = 0;  // from this matrix to the next group's, where each has its own
 };
 
 struct Term {
@@ -61,6 +69,18 @@ struct DynamicExtent {
   explicit operator bool() const { return in_use.total; }
 };
 
+// Makes the product one for each group of rows, which divide M or K.
+//
+// With M, each group has its own B and its own row of the bias, and rows that are in no group stay
+// as they are. With K, both operands are contiguous across it, and the groups' results lie one
+// below the other.
+struct Grouping {
+  const RowGroups* rows = nullptr;
+  bool is_k = false;
+
+  explicit operator bool() const { return rows; }
+};
+
 // out = act(gate) * up. The gate comes from `b` and `bias`, and up from `up_b` and `up_bias`.
 struct Gate {
   Activation activation;
@@ -75,6 +95,10 @@ struct GateGrad {
   Matrix dup;             // required
   Matrix hidden;          // gets the Gate's result again
   Matrix column_sums[2];  // of `out` and of `dup`, one row each
+  // In place of those sums, a grouped product has a score for each row, which multiplies all three
+  // of its results.
+  const float* scores;
+  Matrix score_gradients;  // one row, in fp32
 };
 
 // Each tile's share of the softmax over a row, without the row's label. `out` gets the
@@ -98,6 +122,7 @@ struct Gemm {
   Term terms[kMaxTerms];  // the first is required
   LoraTerm lora;
   DynamicExtent extent;
+  Grouping grouping;
 
   // The epilogue's parts, in the order in which they apply.
   Matrix a_sums;    // gets the sums of the first A's rows
@@ -121,6 +146,7 @@ enum class Part {
   kLoraDropout,
   kDropout,
   kDynamicExtent,
+  kGroups,
   kOperandSums,
   kBias,
   kResidual,

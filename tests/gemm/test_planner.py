@@ -33,7 +33,7 @@ def test_every_tile_is_computed_exactly_once(kind, problems, sm_count, multicast
         ranges[problem, m, n].append((begin, end))
 
     tile = _C.tiles(kind)[plan.tile]
-    columns = tile.n // 2 if kind == _C.Kind.gate_up else tile.n
+    columns = tile.n // 2 if kind.name.endswith("gate_up") else tile.n
     for p, (m, n, k) in enumerate(problems):
         for key in itertools.product([p], range(-(-m // tile.m)), range(-(-n // columns))):
             begins, ends = zip(*sorted(ranges[key]), strict=True)

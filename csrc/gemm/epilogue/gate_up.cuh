@@ -31,8 +31,8 @@ class GateUpEpilogue {
     Activation activation;
 
     void set(const Gemm& gemm, Setup& setup) {
-      for (const Term* term : {static_cast<const Term*>(&gemm.lora), gemm.terms})
-        operands.add(term->a, {term->b, term->up_b}, setup);
+      operands.add_lora(gemm.lora, setup);
+      operands.add(gemm.terms[0], setup);
       gate = GlobalMatrix::of_padded(gemm.gate->gate);
       up = GlobalMatrix::of_padded(gemm.gate->up);
       hidden = GlobalMatrix::of_padded(gemm.out);

@@ -18,9 +18,10 @@ class LinearEpilogue {
 
  public:
   static constexpr bool kDynamic = Dynamic;
-  static constexpr bool kAlone = kDynamic || WithResidual || Config::kMasking == Masking::kTerm;
+  static constexpr bool kAlone =
+      kDynamic || Config::kGrouped || WithResidual || Config::kMasking == Masking::kTerm;
   static constexpr int kProblems = kAlone ? 1 : kMaxProblems;
-  static constexpr int kTerms = kDynamic ? 1 : kMaxTerms + 1;
+  static constexpr int kTerms = kDynamic ? 1 : Config::kGrouped ? 2 : kMaxTerms + 1;
   static constexpr int kStagingBytes = Out::kBytes;
   static constexpr bool kCanSumA = !kAlone;
   static constexpr bool kDefers = Config::kTile.defers();
@@ -38,8 +39,8 @@ class LinearEpilogue {
     void set(const Gemm& gemm, Setup& setup) {
       shrinkage = {gemm.extent, gemm.accumulate};
       if constexpr (Config::kMasking == Masking::kOperand) operands.masks = gemm.terms[0].a.dropout;
-      operands.add(gemm.lora, setup);
-      for (const Term& term : gemm.terms) operands.add(term.a, {term.b}, setup);
+      operands.add_lora(gemm.lora, setup);
+      for (const Term& term : gemm.terms) operands.add(term, setup);
       out = GlobalMatrix::of(gemm.out);
       out.rows = gemm.terms[0].a.rows;
       in_chunks = gemm.out.rows_aligned(16) && out.cols * size_of(gemm.out.dtype) % 16 == 0;
@@ -183,7 +184,8 @@ class LinearEpilogue {
       slot.for_each_float([&](int r, int c, float value) {
         const int row = tile.row + step / kGroups * 64 + r;
         const int col = tile.col + step % kGroups * 32 + c;
-        if (row < tile.first_row || row >= out.rows || col < tile.first_col || col >= out.cols)
+        if (row < tile.first_row || row >= min(out.rows, tile.end_row) || col < tile.first_col ||
+            col >= out.cols)
           return;
         char* place = out.at(row, col * (p.float_out ? 4 : 2));
         if (kDynamic && p.accumulate && !p.float_out)
@@ -203,7 +205,7 @@ class LinearEpilogue {
   int left_ = 0;  // fragments of the last tile that are still to be written
   Fragment<64> kept_[kDefers ? kFragments - 1 : 1];
   GlobalMatrix kept_for_;
-  WarpTile kept_at_;
+  WarpTile kept_at_{};
   bool kept_adds_;
 };
 

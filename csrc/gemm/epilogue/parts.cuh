@@ -57,7 +57,7 @@ class Bias : public IdlePart {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const int col = tile.col + i / 2 * 64 + 2 * lane_index() + i % 2;
-      bits_[i] = col < p.bias.cols ? *p.bias.template at<uint16_t>(0, col) : 0;
+      bits_[i] = col < p.bias.cols ? *p.bias.template at<uint16_t>(tile.group, col) : 0;
     }
   }
 
@@ -77,6 +77,51 @@ class Bias : public IdlePart {
  private:
   static constexpr int kCount = 2 * ceil_div(Cols, 64);
   uint16_t bits_[kCount];
+};
+
+// The scores of a grouped gate's rows, and the sums that their gradients are made of. Each 64
+// columns give a row of such sums.
+class Scores {
+ public:
+  struct Params {
+    const float* scores;
+    Matrix gradients;
+    void set(const Gemm& gemm) {
+      scores = gemm.gate_grad->scores;
+      gradients = gemm.gate_grad->score_gradients;
+    }
+  };
+
+  // For this thread's two rows of a block.
+  struct Rows {
+    float scores[2], sums[2];
+  };
+
+  // Lane l keeps row l % 16 of block l / 16.
+  __device__ __forceinline__ void begin(const Params& p, const WarpTile& tile) {
+    const int row = tile.row + lane_index() / 16 * 64 + lane_index() % 16;
+    score_ = row < tile.end_row ? p.scores[row] : 0;
+  }
+
+  __device__ __forceinline__ Rows rows_of(int block) const {
+    const int lane = 16 * block + lane_index() / 4;
+    return {{__shfl_sync(~0u, score_, lane), __shfl_sync(~0u, score_, lane + 8)}};
+  }
+
+  static __device__ __forceinline__ void store(const Params& p, const WarpTile& place, int part,
+                                               const Rows& rows) {
+    // The four lanes of two rows end up with one row's sum each.
+    const bool lower = lane_index() & 1;
+    float sum = (lower ? rows.sums[1] : rows.sums[0]) +
+                __shfl_xor_sync(~0u, lower ? rows.sums[0] : rows.sums[1], 1);
+    sum += __shfl_xor_sync(~0u, sum, 2);
+    const int row = place.row + 8 * lower + lane_index() / 4;
+    if (part < p.gradients.rows && lane_index() % 4 < 2 && row < place.end_row)
+      *p.gradients.at<float>(part, row) = sum;
+  }
+
+ private:
+  float score_;
 };
 
 template <class T, class Config>

@@ -48,7 +48,7 @@ class SoftmaxEpilogue {
 
     void set(const Gemm& gemm, Setup& setup) {
       const Softmax& part = *gemm.softmax;
-      operands.add(gemm.terms[0].a, {gemm.terms[0].b}, setup);
+      operands.add(gemm.terms[0], setup);
       shrinkage = {gemm.extent};
       exponentials = GlobalMatrix::of_padded(gemm.out);
       bias.set(gemm);

@@ -18,9 +18,10 @@ struct WarpTile {
   // A tile at the edge overlaps the one before it, and owns only what lies from here on.
   int first_row, first_col;
   int split;
+  int group = 0, end_row = INT_MAX;  // of a product whose groups divide M
 
   __device__ __forceinline__ WarpTile moved(int blocks, int cols) const {
-    return {row + 64 * blocks, col + cols, first_row, first_col, split};
+    return {row + 64 * blocks, col + cols, first_row, first_col, split, group, end_row};
   }
 };
 
@@ -199,7 +200,8 @@ class Slot {
                                                      const WarpTile& tile, Visit&& visit) const {
     const int row = tile.row + lane_ / kChunks, col = tile.col + lane_ % kChunks * (16 / Size);
     const bool own_cols = col >= tile.first_col && col < matrix.cols;
-    const uint32_t own_rows = own_cols ? max(0, matrix.rows - tile.first_row) : 0;
+    const uint32_t own_rows =
+        own_cols ? max(0, min(matrix.rows, tile.end_row) - tile.first_row) : 0;
     char* first = matrix.at(row, col * Size);
 #pragma unroll
     for (uint32_t r = 0; r < 16; r += kRowsAtOnce) {

@@ -22,7 +22,9 @@ Shape shape_of(const Gemm& g) {
   const Term& first = g.terms[0];
   Shape shape{first.a.rows, first.b.rows, k_blocks(g.lora) * (g.lora.masks ? 2 : 1)};
   for (const Term& term : g.terms) shape.k_blocks += k_blocks(term);
-  shape.transposed_b = !row_major(first.b);
+  shape.transposed_b = g.grouping.is_k || !row_major(first.b);
+  shape.groups = g.grouping ? g.grouping.rows->count : 0;
+  shape.groups_divide_k = g.grouping.is_k;
   shape.dynamic_m = g.extent && !g.extent.is_k && !g.softmax;
   shape.float_out = !g.softmax && g.out.dtype == DType::kFloat32;
   shape.masking = g.lora.masks      ? Masking::kTerm
@@ -38,15 +40,18 @@ std::array<Shape, kMaxProblems> shapes_of(std::span<const Gemm> batch) {
 }
 
 // Some results come in parts, one below the other, which the queue adds up later: `out` for each
-// part of K, `a_sums` for each of those and each column of tiles, and a gate's column sums for each
-// warpgroup's rows.
+// part of K, `a_sums` for each of those and each column of tiles, a gate's column sums for each
+// warpgroup's rows, and its scores' gradients for each 64 columns.
 void split_results(Queue& queue, Gemm& g, const Tile& tile, int splits) {
   const int64_t m = g.terms[0].a.rows, tiles_n = ceil_div(g.terms[0].b.rows, tile.n);
   if (splits * tiles_n > 1) g.a_sums = queue.partial_sums(splits * tiles_n, g.a_sums);
-  if (splits > 1) g.out = queue.partial_sums(splits, g.out, std::exchange(g.accumulate, false));
+  if (splits > 1 && !g.grouping)
+    g.out = queue.partial_sums(splits, g.out, std::exchange(g.accumulate, false));
   if (g.gate_grad) {
     for (Matrix& sums : g.gate_grad->column_sums)
       sums = queue.partial_sums(round_up(m, tile.m) / tile.warpgroup_rows(), sums);
+    Matrix& of_scores = g.gate_grad->score_gradients;
+    of_scores = queue.partial_sums(tiles_n * tile.n / 64, of_scores);
   }
   if (g.softmax) {
     SoftmaxTiles& tiles = *g.softmax->tiles = {.cols = tile.n};

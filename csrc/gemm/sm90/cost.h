@@ -60,8 +60,7 @@ struct Costs {
 
   double epilogue_time(Kind kind, const Tile& tile, const Shape& shape, const Grid& grid) const {
     const double plain = writes_floats(shape, grid) ? 2 : 1;
-    const double weights[kKindCount] = {plain, gate_up_weight, gate_up_grad_weight, plain,
-                                        gate_up_weight};
+    const double weights[] = {plain, gate_up_weight, gate_up_grad_weight, plain, gate_up_weight};
     const double rows = std::min<double>(tile.m, shape.m);
     return weights[static_cast<int>(kind)] * tile.n *
            (write * rows + issue * tile.warpgroup_rows());

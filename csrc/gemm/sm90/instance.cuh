@@ -18,7 +18,7 @@ static_assert(XOPS_ROWS == kTable.size(), "setup.py has miscounted the rows of t
 
 template <size_t Row, class T, class Config>
 auto choose_epilogue() {
-  constexpr Kind kKind = kTable[Row].kind;
+  constexpr Kind kKind = ungrouped(kTable[Row].kind);
   constexpr Parts kParts = kTable[Row].required;
   using Act = std::conditional_t<kParts.has(Part::kSilu), OnlySilu, EitherGelu>;
   if constexpr (is_plain(kKind)) {
@@ -45,6 +45,7 @@ void launch_tile(std::span<const Gemm> batch, const Plan& plan, const Stream& st
   Setup setup{params.maps};
   for (size_t p = 0; p < batch.size(); ++p) {
     setup.grid = &plan.schedule.grids[p];
+    setup.grouping = batch[p].grouping;
     params.problems[p].set(batch[p], setup);
   }
   launch(kernel, params, {plan.blocks, kThreads, kSharedBytes, plan.schedule.cluster}, stream);
@@ -55,10 +56,11 @@ void launch_planned_tile(std::span<const Gemm> batch, const Plan& plan, const St
   if constexpr (Index < tiles(kTable[Row].kind).size()) {
     if (plan.tile != Index) return launch_planned_tile<Row, T, Index + 1>(batch, plan, stream);
     constexpr Tile kTile = tiles(kTable[Row].kind)[Index];
-    using Plain = TileConfig<kTile.m, kTile.n, kTile.pingpong>;
+    constexpr bool kGrouped = is_grouped(kTable[Row].kind);
+    using Plain = TileConfig<kTile.m, kTile.n, kTile.pingpong, kGrouped>;
     constexpr bool kDrops = kTable[Row].optional.has(Part::kLoraDropout);
-    using Masked =
-        TileConfig<kTile.m, kTile.n, kTile.pingpong, kDrops ? kTile.masking : Masking::kNone>;
+    using Masked = TileConfig<kTile.m, kTile.n, kTile.pingpong, kGrouped,
+                              kDrops ? kTile.masking : Masking::kNone>;
     (plan.masked ? launch_tile<Row, T, Masked> : launch_tile<Row, T, Plain>)(batch, plan, stream);
   }
 }

@@ -37,6 +37,12 @@ struct KernelParams {
   }
 };
 
+// For a value that all lanes have. After a shuffle, the compiler keeps it in a uniform register.
+template <class Value>
+__device__ __forceinline__ Value uniform(Value value) {
+  return __shfl_sync(~0u, value, 0);
+}
+
 template <class T, class Config, class Storage, class AnySchedule, class Epilogue>
 __device__ __forceinline__ void consume(Storage& storage, const AnySchedule& schedule,
                                         const KernelParams<Epilogue>& params, int warp) {
@@ -50,22 +56,35 @@ __device__ __forceinline__ void consume(Storage& storage, const AnySchedule& sch
     return false;
   };
   int owner = 1;
-  schedule.for_each_tile(blockIdx.x, [&](const TileIndex& tile) {
+  schedule.for_each_tile(blockIdx.x, [&](const auto& tile) {
     const int k_blocks = tile.k_end - tile.k_begin;
     owner ^= 1;
     if (Config::kPingpong && owner != warpgroup) return mainloop.skip(k_blocks);
 
     const auto& problem = params.problem(tile);
     const auto& operands = problem.operands;
-    const WarpTile place{operands.a.origin(tile.m) + warp_row, operands.b.origin(tile.n),
-                         tile.m * Config::kM, tile.n * operands.kCols, tile.split};
+    WarpTile place{operands.template origin<false>(tile).row + warp_row, operands.b.origin(tile.n),
+                   tile.m * Config::kM, tile.n * operands.kCols, tile.split};
+    bool is_short = false;
+    if constexpr (Config::kGrouped) {
+      if (tile.divides_m) {
+        place.group = tile.rows.group;
+        place.first_row = tile.rows.first;
+        place.end_row = tile.rows.end;
+        is_short = tile.rows.end - tile.rows.first <= 64;
+      }
+      // In ordinary registers, these would not fit beside the largest accumulator.
+      for (int* field : {&place.row, &place.col, &place.first_row, &place.first_col, &place.split,
+                         &place.end_row})
+        *field = uniform(*field);
+    }
     Accumulator<Config> acc;
     epilogue.begin(problem, place);
     Range summed;
     if constexpr (Epilogue::kCanSumA) summed = epilogue.summed_blocks(problem, tile.n, k_blocks);
     Masker<Config> masker(operands, tile, place.row, place.col, storage.staging[warp]);
-    mainloop.run(acc, k_blocks, summed, operands.a.transposed, operands.b.transposed, masker,
-                 resume);
+    mainloop.run(acc, k_blocks, is_short, summed, operands.a.transposed, operands.b.transposed,
+                 masker, resume);
     while (resume()) {
     }
     epilogue.finish(problem, place, acc);
@@ -79,29 +98,35 @@ __global__ void __launch_bounds__(kThreads, 1)
     gemm_kernel(const __grid_constant__ KernelParams<Epilogue> params) {
   using Storage = SharedStorage<Config, Epilogue::kStagingBytes>;
   extern __shared__ __align__(1024) char shared_memory[];
-  // After a shuffle the compiler keeps a value in a uniform register. It would otherwise take the
-  // warp's index for divergent, and derive the address anew in each lap of each loop.
-  const uint32_t address = __shfl_sync(~0u, cute::cast_smem_ptr_to_uint(shared_memory), 0);
+  // The compiler would take the warp's index for divergent, and derive the address anew in each lap
+  // of each loop.
+  const uint32_t address = uniform(cute::cast_smem_ptr_to_uint(shared_memory));
   auto& storage = *static_cast<Storage*>(__cvta_shared_to_generic(address));
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const int warp = uniform(threadIdx.x / 32);
 
   if (warp == 0 && cute::elect_one_sync()) storage.init_barriers(params.schedule.cluster);
   if (Epilogue::kCanSumA && warp / 2 == 1) {
     storage.ones[threadIdx.x % 64] = pack<T>(1.0f, 1.0f);
     cute::tma_store_fence();
   }
-  if constexpr (Epilogue::kDynamic) {
+  constexpr bool kRedraws = Epilogue::kDynamic || Config::kGrouped;
+  if constexpr (kRedraws) {
     if (warp == 1 && cute::elect_one_sync()) {
       static_cast<Schedule&>(storage.schedule) = params.schedule;
       await_previous_kernel();
-      storage.schedule.shrink(params.problems[0].shrinkage, Config::kM);
+      if constexpr (Config::kGrouped)
+        params.problems[0].operands.groups.shrink(storage.schedule);
+      else
+        storage.schedule.shrink(params.problems[0].shrinkage, Config::kM);
     }
   }
-  const auto& schedule = [&]() -> const auto& {
-    if constexpr (Epilogue::kDynamic)
-      return storage.schedule;
+  const auto& schedule = [&]() -> decltype(auto) {
+    if constexpr (Config::kGrouped)
+      return GroupedSchedule{storage.schedule, params.problems[0].operands.groups};
+    else if constexpr (Epilogue::kDynamic)
+      return (storage.schedule);
     else
-      return params.schedule;
+      return (params.schedule);
   }();
   if (params.schedule.cluster == 1)
     __syncthreads();
@@ -112,7 +137,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     cutlass::arch::warpgroup_reg_dealloc<40>();
     if (warp == 0 && cute::elect_one_sync()) produce<false, Config>(storage, schedule, params);
     if (warp == 1 && cute::elect_one_sync()) produce<true, Config>(storage, schedule, params);
-    if (!Epilogue::kDynamic && warp == 2 && cute::elect_one_sync()) prefetch_first_tile(params);
+    if (!kRedraws && warp == 2 && cute::elect_one_sync()) prefetch_first_tile(params);
   } else {
     cutlass::arch::warpgroup_reg_alloc<232>();
     await_previous_kernel();

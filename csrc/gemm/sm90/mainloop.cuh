@@ -83,13 +83,23 @@ class Mainloop {
   __device__ __forceinline__ void skip(int k_blocks) { cursor_.skip(k_blocks); }
 
   // Also sums the rows of A over the K blocks in `summed`, if the kernel can, and calls beside()
-  // while each block after the first is being multiplied.
+  // while each block after the first is being multiplied. A short tile, which only a grouped
+  // product has, leaves out all rows after its first 64.
   //
   // The orientations are immediates of the instruction, so each pair of them has its own loop.
   template <class Beside>
-  __device__ __forceinline__ void run(Accumulator<Config>& acc, int k_blocks, Range summed,
-                                      bool transposed_a, bool transposed_b, Masker<Config>& masker,
-                                      Beside&& beside) {
+  __device__ __forceinline__ void run(Accumulator<Config>& acc, int k_blocks, bool is_short,
+                                      Range summed, bool transposed_a, bool transposed_b,
+                                      Masker<Config>& masker, Beside&& beside) {
+    if constexpr (Config::kGrouped && Config::kM > 64) {
+      if (is_short && (Config::kPingpong || warpgroup_ == 1)) {
+        constexpr int kBlocks = Config::kBlocksM - 1;
+        clear_registers(acc.values);
+        return transposed_b && kBlocks
+                   ? loop<false, true, kBlocks>(acc, k_blocks, summed, masker, beside)
+                   : loop<false, false, kBlocks>(acc, k_blocks, summed, masker, beside);
+      }
+    }
     if (transposed_a) {
       transposed_b ? loop<true, true>(acc, k_blocks, summed, masker, beside)
                    : loop<true, false>(acc, k_blocks, summed, masker, beside);
@@ -100,7 +110,7 @@ class Mainloop {
   }
 
  private:
-  template <bool TransposedA, bool TransposedB, class Beside>
+  template <bool TransposedA, bool TransposedB, int Blocks = Config::kBlocksM, class Beside>
   __device__ __forceinline__ void loop(Accumulator<Config>& acc, int k_blocks, Range summed,
                                        Masker<Config>& masker, Beside& beside) {
     constexpr bool kMasksTerm = Config::kMasking == Masking::kTerm && !TransposedA;
@@ -111,10 +121,12 @@ class Mainloop {
       order_phase_ ^= 1;
     }
     if constexpr (kMasksTerm) k_blocks -= multiply_with_signs<TransposedB>(acc, masker);
-    int previous = multiply_stage<TransposedA, TransposedB>(acc, kMasksTerm, summed.has(0), masker);
+    int previous =
+        multiply_stage<TransposedA, TransposedB, Blocks>(acc, kMasksTerm, summed.has(0), masker);
 #pragma unroll 1
     for (int k = 1; k < k_blocks; ++k) {
-      const int stage = multiply_stage<TransposedA, TransposedB>(acc, true, summed.has(k), masker);
+      const int stage =
+          multiply_stage<TransposedA, TransposedB, Blocks>(acc, true, summed.has(k), masker);
       // One stage's products stay in flight while the stage before it is handed back.
       cute::warpgroup_wait<1>();
       release(previous);
@@ -172,7 +184,7 @@ class Mainloop {
   }
 
   // Starts the products of the next stage, and returns that stage.
-  template <bool TransposedA, bool TransposedB>
+  template <bool TransposedA, bool TransposedB, int Blocks>
   __device__ __forceinline__ int multiply_stage(Accumulator<Config>& acc, bool add, bool sum_a,
                                                 Masker<Config>& masker) {
     const int index = cursor_.stage;
@@ -182,10 +194,10 @@ class Mainloop {
     const auto a = Descriptor::of_stage(own_a(index));
     const auto b = Descriptor::of_stage(stage_b(index));
     if (CanSumA && sum_a) {
-      multiply<TransposedA, false, 0>(a, Descriptor(storage_.ones, 128, 128, false), acc.a_sums,
-                                      true);
+      multiply<TransposedA, false, 0, Blocks>(a, Descriptor(storage_.ones, 128, 128, false),
+                                              acc.a_sums, true);
     }
-    multiply<TransposedA, TransposedB, k_step(TransposedB)>(a, b, acc.values, add);
+    multiply<TransposedA, TransposedB, k_step(TransposedB), Blocks>(a, b, acc.values, add);
     cute::warpgroup_commit_batch();
     return index;
   }
@@ -193,7 +205,7 @@ class Mainloop {
   // 16 of K lie 32 bytes along a row, or 16 rows down a transposed panel.
   static constexpr int k_step(bool transposed) { return transposed ? 16 * kRowBytes : 32; }
 
-  template <bool TransposedA, bool TransposedB, int StepB, int Size>
+  template <bool TransposedA, bool TransposedB, int StepB, int Blocks, int Size>
   static __device__ __forceinline__ void multiply(Descriptor a, Descriptor b,
                                                   float (&d)[Config::kBlocksM][Size], bool add) {
     constexpr int kStepA = k_step(TransposedA);
@@ -201,7 +213,7 @@ class Mainloop {
 #pragma unroll
     for (int k = 0; k < kTileK / 16; ++k) {
 #pragma unroll
-      for (int m = 0; m < Config::kBlocksM; ++m) {
+      for (int m = 0; m < Blocks; ++m) {
         wgmma<T, TransposedA, TransposedB>(a.at(m * kPanelBytes + k * kStepA), b.at(k * StepB),
                                            d[m], add || k > 0);
       }

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <variant>
 
 #include "common/check.h"
 #include "gemm/problem.h"
+#include "gemm/sm90/grouped_schedule.h"
 #include "gemm/sm90/pipeline.cuh"
 #include "gemm/sm90/tensor_map.h"
 
@@ -16,10 +18,17 @@ struct Setup {
   std::span<CUtensorMap> maps;
   int used = 0;
   const Grid* grid;
+  Grouping grouping;
 
   void add(const CUtensorMap& map) {
     check(used < std::ssize(maps), "too many operands for one launch");
     maps[used++] = map;
+  }
+
+  Slices slices_of(const Operand& operand, bool is_b) const {
+    if (!grouping) return {};
+    if (grouping.is_k) return {operand.cols, operand.col_stride};
+    return {is_b ? grouping.rows->count : 1, operand.group_stride};
   }
 };
 
@@ -29,7 +38,7 @@ struct Setup {
 // A tile that is contiguous along K is one TMA box for each source. A transposed one is a box for
 // each panel of 64 rows. When the two blocks of a cluster have the tile in common, each loads half
 // of it for both: half of the rows, or half of each panel's K.
-template <int Rows, int Terms, int Sources>
+template <int Rows, int Terms, int Sources, bool Grouped>
 struct TiledOperand {
   static constexpr int kSourceRows = Rows / Sources;
 
@@ -42,11 +51,12 @@ struct TiledOperand {
   // TMA is slow to fill rows that do not exist. So the last tile moves back to end with the matrix,
   // and a matrix shorter than a tile gets a box of its own height, which leaves stale rows below.
   // Rows may move by multiples of `granule` only.
-  void set(int term, const Matrix (&sources)[Sources], bool is_common, int granule, Setup& setup) {
+  void set(int term, const Matrix (&sources)[Sources], bool is_common, int granule,
+           const Slices& slices, Setup& setup) {
     const int rows = sources[0].rows;
     if (term == 0) {
       bounds[0] = 0;
-      transposed = !row_major(sources[0]);
+      transposed = (Grouped && setup.grouping.is_k) || !row_major(sources[0]);
       common = is_common;
       last_origin =
           round_up(std::max(0, rows - kSourceRows), std::max(transposed ? 8 : 1, granule));
@@ -57,8 +67,8 @@ struct TiledOperand {
     bytes = (trimmed ? Sources * rows : Rows) * kRowBytes;
     first_maps[term] = setup.used;
     for (const Matrix& source : sources) {
-      setup.add(transposed ? make_tensor_map(source.t(), common ? kTileK / 2 : kTileK)
-                           : make_tensor_map(source, box_rows));
+      setup.add(transposed ? make_tensor_map(source.t(), common ? kTileK / 2 : kTileK, slices)
+                           : make_tensor_map(source, box_rows, slices));
     }
   }
 
@@ -78,17 +88,24 @@ struct TiledOperand {
   // calls copy(multicast, map, offset in the stage, inner, outer) for each box of the k-th block.
   // One thread issues them all, so everything that can be is decided outside that loop.
   template <class Visit>
-  __device__ __forceinline__ void walk(const CUtensorMap* maps, int tile, int k_begin, int k_end,
-                                       Visit&& visit) const {
+  __device__ __forceinline__ void walk(const CUtensorMap* maps, const Origin& from, int k_begin,
+                                       int k_end, Visit&& visit) const {
 #pragma unroll 1
     for (int term = 0; k_begin < k_end; ++term) {
       const int end = Terms > 1 ? min(k_end, bounds[term + 1]) : k_end;
       if (end <= k_begin) continue;
-      const int k = (k_begin - (Terms > 1 ? bounds[term] : 0)) * kTileK, row = origin(tile);
+      const int k = (k_begin - (Terms > 1 ? bounds[term] : 0)) * kTileK + from.k;
       const CUtensorMap* sources = maps + first_maps[Terms > 1 ? term : 0];
       const auto with = [&](auto is_transposed, auto is_common) {
         visit(end - k_begin, [&](int block, auto&& copy) {
-          boxes<is_transposed, is_common>(sources, row, k + block * kTileK, copy);
+          const auto load = [&](int half, bool multicast) {
+            boxes<is_transposed, is_common>(sources, from.row, k + block * kTileK, half, multicast,
+                                            copy);
+          };
+          if (!Grouped || !is_common || from.is_shared)
+            return load(is_common ? blockIdx.x % 2 : 0, is_common);
+          load(0, false);
+          load(1, false);
         });
       };
       constexpr std::true_type kYes;
@@ -103,18 +120,18 @@ struct TiledOperand {
 
  private:
   template <bool Transposed, bool Common, class Copy>
-  static __device__ __forceinline__ void boxes(const CUtensorMap* sources, int row, int k,
-                                               Copy&& copy) {
-    const int half = Common ? blockIdx.x % 2 : 0;
+  static __device__ __forceinline__ void boxes(const CUtensorMap* sources, int row, int k, int half,
+                                               bool multicast, Copy&& copy) {
     if constexpr (Transposed) {
 #pragma unroll
       for (int r = 0; r < Rows; r += 64) {
-        copy(Common, sources + r / kSourceRows, r * kRowBytes + half * (kPanelBytes / 2),
+        copy(multicast, sources + r / kSourceRows, r * kRowBytes + half * (kPanelBytes / 2),
              row + r % kSourceRows, k + half * (kTileK / 2));
       }
     } else if constexpr (Common) {
       const int r = half * (Rows / 2);
-      copy(true, sources + (Sources > 1 ? half : 0), r * kRowBytes, k, row + (Sources > 1 ? 0 : r));
+      copy(multicast, sources + (Sources > 1 ? half : 0), r * kRowBytes, k,
+           row + (Sources > 1 ? 0 : r));
     } else {
 #pragma unroll
       for (int s = 0; s < Sources; ++s)
@@ -131,27 +148,44 @@ struct Operands {
   static constexpr bool kMasksTerm = Config::kMasking == Masking::kTerm;
   static constexpr int kTerms = Terms + kMasksTerm, kMaps = kTerms * (1 + Weights);
 
-  TiledOperand<Config::kM, kTerms, 1> a;
-  TiledOperand<Config::kN, kTerms, Weights> b;
+  TiledOperand<Config::kM, kTerms, 1, Config::kGrouped> a;
+  TiledOperand<Config::kN, kTerms, Weights, Config::kGrouped> b;
   std::conditional_t<kMasksTerm, TermMasks, Mask> masks;
   int terms;
+  [[no_unique_address]] std::conditional_t<Config::kGrouped, Groups, std::monostate> groups;
 
   // The next term, unless it is absent. The masks are set before the first.
-  void add(const Matrix& a_matrix, const Matrix (&weights)[Weights], Setup& setup) {
-    if (!a_matrix) return;
+  void add(const Term& term, Setup& setup) {
+    if (!term.a) return;
+    if constexpr (Config::kGrouped) groups = Groups::of(setup.grouping, Config::kM);
+    Matrix weights[Weights] = {term.b};
+    if constexpr (Weights == 2) weights[1] = term.up_b;
     // B's rows are the result's columns, which are stored in chunks of eight.
-    a.set(terms, {a_matrix}, setup.grid->multicast == Multicast::kA, masks ? Mask::kSide : 1,
-          setup);
-    b.set(terms++, weights, setup.grid->multicast == Multicast::kB, masks ? Mask::kSide : 8, setup);
+    a.set(terms, {term.a}, setup.grid->multicast == Multicast::kA, masks ? Mask::kSide : 1,
+          setup.slices_of(term.a, false), setup);
+    b.set(terms++, weights, setup.grid->multicast == Multicast::kB, masks ? Mask::kSide : 8,
+          setup.slices_of(term.b, true), setup);
   }
 
   // Before the other terms. masking.cuh says why it comes twice.
-  void add(const LoraTerm& term, Setup& setup) {
+  void add_lora(const LoraTerm& term, Setup& setup) {
     if (kMasksTerm && term.masks) {
       masks = term.masks;
-      add(term.a, {term.b}, setup);
+      add(term, setup);
     }
-    add(term.a, {term.b}, setup);
+    add(term, setup);
+  }
+
+  template <bool IsB>
+  __device__ __forceinline__ Origin origin(const TileIndex& tile) const {
+    return {IsB ? b.origin(tile.n) : a.origin(tile.m)};
+  }
+
+  template <bool IsB>
+  __device__ __forceinline__ Origin origin(const GroupedTile& tile) const {
+    const int row = origin<IsB>(static_cast<const TileIndex&>(tile)).row;
+    if (!tile.divides_m) return tile.along_k(row);
+    return IsB ? Origin{row, 0, tile.rows.group, tile.shares_b} : Origin{tile.rows.first};
   }
 };
 

@@ -21,11 +21,11 @@ inline constexpr int kRowBytes = 2 * kTileK;        // one row of a stage, in ei
 inline constexpr int kPanelBytes = 64 * kRowBytes;  // 64 rows of A or B, for all kTileK
 
 // A Tile as a type.
-template <int M, int N, bool Pingpong, Masking Masks = Masking::kNone>
+template <int M, int N, bool Pingpong, bool Grouped, Masking Masks = Masking::kNone>
 struct TileConfig {
   static constexpr Tile kTile = {M, N, Pingpong};
   static constexpr int kM = M, kN = N;
-  static constexpr bool kPingpong = Pingpong;
+  static constexpr bool kPingpong = Pingpong, kGrouped = Grouped;
   static constexpr Masking kMasking = Masks;
   static constexpr int kWarpgroupRows = Pingpong ? M : M / 2;
   static constexpr int kBlocksM = kWarpgroupRows / 64;  // one WGMMA covers 64 rows

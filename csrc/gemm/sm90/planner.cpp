@@ -22,7 +22,7 @@ struct Candidate {
   int64_t max_k_blocks;  // longer products are split
 
   Tile tile() const { return tiles(kind)[tile_index]; }
-  int tile_cols() const { return kind == Kind::kGateUp ? tile().n / 2 : tile().n; }
+  int tile_cols() const { return ungrouped(kind) == Kind::kGateUp ? tile().n / 2 : tile().n; }
 };
 
 // Clusters go along the side that wastes fewer tiles. Else they share the larger tile, or else the
@@ -45,18 +45,26 @@ Multicast choose_multicast(const Tile& tile, int64_t tiles_m, int64_t tiles_n) {
 //
 // Clusters keep the operand that they have in common. The other one is then read by many blocks at
 // the same time, and L2 answers such requests together.
-void choose_group(Grid& grid, const Tile& tile, int workers) {
+//
+// Where groups of rows divide M, each has its own B, so only A can stay.
+void choose_group(Grid& grid, const Tile& tile, int workers, bool keeps_a) {
   constexpr double kResidentBytes = 16 << 20;
   const double unit_m = tile.m * (grid.multicast == Multicast::kB ? 2 : 1);
   const double unit_n = tile.n * (grid.multicast == Multicast::kA ? 2 : 1);
   const bool a_is_smaller = grid.units_m * unit_m < grid.units_n * unit_n;
   const bool of_rows =
-      grid.multicast == Multicast::kNone ? a_is_smaller : grid.multicast == Multicast::kA;
+      keeps_a ||
+      (grid.multicast == Multicast::kNone ? a_is_smaller : grid.multicast == Multicast::kA);
   const double across = of_rows ? unit_m : unit_n, along = of_rows ? unit_n : unit_m;
   const int breadth = of_rows ? grid.units_m : grid.units_n;
   const double resident = kResidentBytes / (across * 2 * kTileK * grid.k_blocks_per_split);
   const double widest = std::max(resident, std::sqrt(workers * along / across));
   grid.set_group(of_rows, ceil_div(breadth, std::max(1, int(breadth / widest + 0.75))));
+}
+
+void check_tile_count(const Grid& grid) {
+  check(int64_t{grid.units_m} * grid.units_n * grid.splits < INT_MAX / kMaxProblems,
+        "the product has too many tiles");
 }
 
 Grid make_grid(const Shape& shape, const Candidate& c, const Constraints& constraints) {
@@ -72,8 +80,7 @@ Grid make_grid(const Shape& shape, const Candidate& c, const Constraints& constr
   const bool can_split = is_plain(c.kind) && shape.masking != Masking::kTerm;
   grid.k_blocks_per_split = ceil_div(grid.k_blocks, can_split ? splits : 1);
   grid.splits = ceil_div(grid.k_blocks, grid.k_blocks_per_split);
-  check(int64_t{grid.units_m} * grid.units_n * grid.splits < INT_MAX / kMaxProblems,
-        "the product has too many tiles");
+  check_tile_count(grid);
   return grid;
 }
 
@@ -99,13 +106,14 @@ Plan evaluate(const Candidate& c, std::span<const Shape> shapes, int sm_count,
   std::iota(order, order + kMaxProblems, 0);
   const auto depth = [&](int p) { return schedule.grids[p].k_blocks_per_split; };
   std::ranges::sort(order, {}, [&](int p) { return std::pair(-depth(p), p); });
-  Sequence sequences[kMaxProblems];
+  Sequence sequences[kMaxProblems] = {};
   int count = 0;
   for (int i = 0, next = 0; i < schedule.problem_count; ++i) {
     const int p = order[i];
     Grid& grid = schedule.grids[p];
     if (i == 0 || depth(p) != depth(order[i - 1])) {
-      sequences[count++] = {next, 0, costs.unit_time(c.kind, c.tile(), shapes[p], grid, busy)};
+      sequences[count++] = {next, 0,
+                            costs.unit_time(ungrouped(c.kind), c.tile(), shapes[p], grid, busy)};
     }
     sequences[count - 1].units += grid.units();
     grid.first_unit = next;
@@ -121,10 +129,50 @@ Plan evaluate(const Candidate& c, std::span<const Shape> shapes, int sm_count,
     for (const Sequence& s : std::span(sequences, count))
       dealer.deal(s.begin, s.units, s.unit_time, plan.schedule);
     plan.blocks = dealer.workers_needed() * c.cluster;
-    plan.microseconds = costs.launch_time(c.kind, c.tile(), shapes, plan, busy, dealer.longest());
+    plan.microseconds =
+        costs.launch_time(ungrouped(c.kind), c.tile(), shapes, plan, busy, dealer.longest());
     if (plan.microseconds < 0.995 * best.microseconds) best = plan;
   }
   return best;
+}
+
+// A plain product that takes about as long as a grouped one whose rows are spread at random.
+Shape typical_shape(const Shape& grouped, const Tile& tile) {
+  Shape shape = grouped;
+  if (grouped.groups_divide_k) {
+    shape.m = std::min(round_up(shape.m, tile.m) * grouped.groups, kMaxExtent);
+    shape.k_blocks = grouped.k_blocks / grouped.groups + 1;
+    return shape;
+  }
+  // The groups that have rows stand side by side. A group's last tile is half empty on average.
+  const double in_use = -grouped.groups * std::expm1(-1.0 * grouped.m / grouped.groups);
+  const double tiles_in_group = std::max(1.0, grouped.m / in_use / tile.m + 0.5);
+  shape.m = std::lround(tiles_in_group) * tile.m;
+  shape.n =
+      std::min<double>(std::ceil(in_use * tiles_in_group * tile.m / shape.m) * shape.n, kMaxExtent);
+  return shape;
+}
+
+// The schedule has room for the most tiles that the groups can have.
+Plan evaluate_grouped(const Candidate& c, const Shape& shape, int sm_count, Constraints constraints,
+                      const Costs& costs) {
+  const Shape typical = typical_shape(shape, c.tile());
+  Plan plan = evaluate(c, {&typical, 1}, sm_count, constraints, costs);
+  Shape largest = shape;
+  if (shape.groups_divide_k)
+    largest.k_blocks = typical.k_blocks;
+  else
+    largest.m = most_row_tiles(shape.m, shape.groups, c.tile().m) * c.tile().m;
+  Grid& grid = plan.schedule.grids[0];
+  constraints.multicast = grid.multicast;
+  grid = make_grid(largest, c, constraints);
+  if (shape.groups_divide_k) grid.splits = shape.groups;
+  check_tile_count(grid);
+  const int workers = std::min(grid.units(), sm_count / c.cluster);
+  plan.schedule.runs[0] = {0, grid.units(), 0, workers};
+  plan.schedule.run_count = 1;
+  plan.blocks = workers * c.cluster;
+  return plan;
 }
 
 bool is_masked(const Shape& shape) { return shape.masking != Masking::kNone; }
@@ -170,7 +218,9 @@ Plan plan(Kind kind, std::span<const Shape> shapes, int sm_count, const Constrai
         const double part_bytes = 4.0 * splits * shapes[0].m * shapes[0].n;
         if (kind == Kind::kDynamic && splits > 1 && part_bytes > kDynamicPartBytes) break;
         c.max_k_blocks = ceil_div(longest, splits);
-        const Plan candidate = evaluate(c, shapes, sm_count, constraints, costs);
+        const Plan candidate = shapes[0].groups
+                                   ? evaluate_grouped(c, shapes[0], sm_count, constraints, costs)
+                                   : evaluate(c, shapes, sm_count, constraints, costs);
         if (!best || candidate.microseconds < best->microseconds) best = candidate;
         // Splitting further helps only while there are few units for each worker.
         const Schedule& s = candidate.schedule;
@@ -184,7 +234,8 @@ Plan plan(Kind kind, std::span<const Shape> shapes, int sm_count, const Constrai
   check(best.has_value(), "no kernel has these products' kinds of dropout");
   best->masked = std::ranges::any_of(shapes, is_masked);
   for (Grid& grid : std::span(best->schedule.grids, shapes.size())) {
-    choose_group(grid, tiles(kind)[best->tile], sm_count / best->schedule.cluster);
+    choose_group(grid, tiles(kind)[best->tile], sm_count / best->schedule.cluster,
+                 shapes[0].groups && !shapes[0].groups_divide_k);
     if (constraints.group) grid.set_group(*constraints.group > 0, std::abs(*constraints.group));
   }
   return *best;

@@ -21,6 +21,8 @@ struct Shape {
   bool dynamic_m = false;     // the device may find fewer rows
   bool float_out = false;
   Masking masking = Masking::kNone;
+  int groups = 0;  // that divide M, or K
+  bool groups_divide_k = false;
 
   double result_bytes() const { return (float_out ? 4.0 : 2.0) * m * n; }
   auto operator<=>(const Shape&) const = default;

@@ -23,7 +23,7 @@ __device__ __forceinline__ void prefetch_first_tile(const Params& params) {
   schedule.for_each_tile<true>(blockIdx.x, [&](const TileIndex& tile) {
     if (schedule.grids[tile.problem].units_m > 2) return;  // other blocks want the same rows
     const auto& b = params.problem(tile).operands.b;
-    b.walk(params.maps, tile.n, tile.k_begin, min(tile.k_end, tile.k_begin + kBlocks),
+    b.walk(params.maps, {b.origin(tile.n)}, tile.k_begin, min(tile.k_end, tile.k_begin + kBlocks),
            [&](int k_blocks, auto&& boxes) {
 #pragma unroll 1
              for (int k = 0; k < k_blocks; ++k) {
@@ -35,6 +35,15 @@ __device__ __forceinline__ void prefetch_first_tile(const Params& params) {
   });
 }
 
+// Whether no other row of tiles reads this tile's B.
+__device__ __forceinline__ bool reads_b_alone(const Schedule& schedule, const TileIndex& tile) {
+  return schedule.grids[tile.problem].units_m == 1;
+}
+
+__device__ __forceinline__ bool reads_b_alone(const GroupedSchedule&, const GroupedTile& tile) {
+  return tile.rows.is_whole_group;
+}
+
 template <bool IsB, class Config, class Storage, class AnySchedule, class Params>
 __device__ __forceinline__ void produce(Storage& storage, const AnySchedule& schedule,
                                         const Params& params) {
@@ -43,12 +52,12 @@ __device__ __forceinline__ void produce(Storage& storage, const AnySchedule& sch
   Cursor<Storage::kStages> cursor{0, 1};  // phase 1: the first lap finds every stage empty
   bool first = true;
 
-  schedule.for_each_tile(blockIdx.x, [&](const TileIndex& tile) {
+  schedule.for_each_tile(blockIdx.x, [&](const auto& tile) {
     const auto& operands = params.problem(tile).operands;
     const auto& operand = pick<IsB>(operands);
     const int bytes = operand.bytes;
     // A weight that only one row of tiles reads should not push anything else out of L2.
-    const bool once = IsB && schedule.grids[tile.problem].units_m == 1;
+    const bool once = IsB && reads_b_alone(schedule, tile);
     const auto hint =
         static_cast<uint64_t>(once ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL);
     if (first) {
@@ -56,29 +65,33 @@ __device__ __forceinline__ void produce(Storage& storage, const AnySchedule& sch
       operand.prefetch_maps(params.maps);
       await_previous_kernel();
     }
-    operand.walk(
-        params.maps, IsB ? tile.n : tile.m, tile.k_begin, tile.k_end,
-        [&](int k_blocks, auto&& boxes) {
+    const Origin origin = operands.template origin<IsB>(tile);
+    operand.walk(params.maps, origin, tile.k_begin, tile.k_end, [&](int k_blocks, auto&& boxes) {
 #pragma unroll 1
-          for (int k = 0; k < k_blocks; ++k, cursor.step()) {
-            LoadBarrier& full = storage.full[cursor.stage];
-            char* stage = storage.stages[cursor.stage] + kOffset;
-            storage.empty[cursor.stage].wait(cursor.phase);
-            full.arrive_and_expect_tx(bytes);
-            boxes(k, [&](bool multicast, const CUtensorMap* map, int offset, int inner, int outer) {
-              if (multicast) {
-                cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, raw(full), 0b11, hint, stage + offset,
-                                                       inner, outer);
-              } else {
-                cute::SM90_TMA_LOAD_2D::copy(map, raw(full), hint, stage + offset, inner, outer);
-              }
-            });
-          }
+      for (int k = 0; k < k_blocks; ++k, cursor.step()) {
+        LoadBarrier& full = storage.full[cursor.stage];
+        char* stage = storage.stages[cursor.stage] + kOffset;
+        storage.empty[cursor.stage].wait(cursor.phase);
+        full.arrive_and_expect_tx(bytes);
+        boxes(k, [&](bool multicast, const CUtensorMap* map, int offset, int inner, int outer) {
+          using namespace cute;
+          char* to = stage + offset;
+          if (Config::kGrouped && multicast)
+            SM90_TMA_LOAD_MULTICAST_3D::copy(map, raw(full), 0b11, hint, to, inner, outer,
+                                             origin.slice);
+          else if (Config::kGrouped)
+            SM90_TMA_LOAD_3D::copy(map, raw(full), hint, to, inner, outer, origin.slice);
+          else if (multicast)
+            SM90_TMA_LOAD_MULTICAST_2D::copy(map, raw(full), 0b11, hint, to, inner, outer);
+          else
+            SM90_TMA_LOAD_2D::copy(map, raw(full), hint, to, inner, outer);
         });
+      }
+    });
   });
 
   // The other block arrives on this one's barriers, which must outlive its last arrival.
-  const int laps = IsB || schedule.cluster == 1 ? 0 : Storage::kStages;
+  const int laps = IsB || params.schedule.cluster == 1 ? 0 : Storage::kStages;
   for (int s = 0; s < laps; ++s, cursor.step()) {
     storage.empty[cursor.stage].wait(cursor.phase);
   }

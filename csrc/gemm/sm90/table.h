@@ -33,6 +33,11 @@ inline constexpr auto kTable = [] {
       {Kind::kSoftmax, {kDynamicExtent, kSoftmax, kStatistics}, {kBias}},
       // Tilted exponentials need bf16's range.
       {Kind::kSoftmax, {kDynamicExtent, kSoftmax, kTilt}, {kBias}, false},
+      {Kind::kGroupedLinear, {kGroups}, {kLora, kBias, kFloatResult, kAccumulate}},
+      {Kind::kGroupedGateUp, {kGroups, kGate, kSilu}, {kLora, kBias}},
+      {Kind::kGroupedGateUp, {kGroups, kGate, kGelu}, {kLora, kBias}},
+      {Kind::kGroupedGateUpGrad, {kGroups, kGateGrad, kSilu}, {kLora}},
+      {Kind::kGroupedGateUpGrad, {kGroups, kGateGrad, kGelu}, {kLora}},
   });
 }();
 

@@ -7,8 +7,24 @@ namespace xops::gemm {
 
 inline constexpr int kTileK = 64;  // 128 bytes, the span of the shared-memory swizzle
 
-enum class Kind { kLinear, kGateUp, kGateUpGrad, kDynamic, kSoftmax };
-inline constexpr int kKindCount = 5;
+enum class Kind {
+  kLinear,
+  kGateUp,
+  kGateUpGrad,
+  kDynamic,
+  kSoftmax,
+  kGroupedLinear,
+  kGroupedGateUp,
+  kGroupedGateUpGrad
+};
+inline constexpr int kKindCount = 8;
+
+constexpr bool is_grouped(Kind kind) { return kind >= Kind::kGroupedLinear; }
+
+// The kind that has the same epilogue, and no groups.
+constexpr Kind ungrouped(Kind kind) {
+  return is_grouped(kind) ? Kind(int(kind) - int(Kind::kGroupedLinear)) : kind;
+}
 
 // Whether the epilogue only stores the product, so that K can be split.
 constexpr bool is_plain(Kind kind) { return kind == Kind::kLinear || kind == Kind::kDynamic; }
@@ -55,10 +71,17 @@ inline constexpr Tile kDynamicTiles[] = {
     {128, 128, true},
 };
 inline constexpr Tile kSoftmaxTiles[] = {{128, 192, true}, {128, 128, true}};
+inline constexpr Tile kGroupedLinearTiles[] = {
+    {128, 256, false}, {128, 192, true}, {128, 128, true}, {64, 128, true}, {128, 64, false},
+};
+inline constexpr Tile kGroupedGateUpTiles[] = {
+    {128, 256, false}, {128, 192, true}, {128, 128, true}, {64, 128, true}};
+inline constexpr Tile kGroupedGateUpGradTiles[] = {{128, 128, true}, {64, 128, true}};
 
 constexpr std::span<const Tile> tiles(Kind kind) {
-  const std::span<const Tile> all[kKindCount] = {kLinearTiles, kGateUpTiles, kGateUpGradTiles,
-                                                 kDynamicTiles, kSoftmaxTiles};
+  const std::span<const Tile> all[kKindCount] = {
+      kLinearTiles,  kGateUpTiles,        kGateUpGradTiles,    kDynamicTiles,
+      kSoftmaxTiles, kGroupedLinearTiles, kGroupedGateUpTiles, kGroupedGateUpGradTiles};
   return all[static_cast<int>(kind)];
 }
 
