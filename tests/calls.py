@@ -5,6 +5,7 @@ import functools
 import torch
 
 import xops
+from tests.experts import PLAIN
 from tests.inputs import loss_inputs, mlp_inputs, norm_inputs, pack, qkv_inputs, rope_inputs, tensor
 from tests.lora import Adapted
 from tests.references import (
@@ -65,6 +66,7 @@ CALLS = {
     "qkv": (joined(qkv), joined(eager_qkv), qkv_inputs),
     "lora_qkv": adapted("qkv"),
     "lora_swiglu": adapted("swiglu"),
+    "moe_swiglu": (xops.moe_swiglu, PLAIN.eager, PLAIN.inputs),
     "rms_norm": (xops.rms_norm, eager_norm, lambda *a, t: norm_inputs(*a, (t, 48))),
     "add_rms_norm": (
         joined(fused_norm),

@@ -11,6 +11,7 @@ import torch
 
 import xops
 from tests.calls import joined
+from tests.experts import GATES, Routed
 from tests.inputs import loss_inputs, mlp_inputs, norm_inputs, rope_inputs, tensor
 from tests.lora import Adapted, residual_mlp
 from tests.references import both_log_probs, both_losses, fused_norm
@@ -26,6 +27,8 @@ def gemms():
     for kind, multicast in itertools.product(
         *(e.__members__.values() for e in (_C.Kind, _C.Multicast))
     ):
+        if kind.name.startswith("grouped"):
+            continue
         in_loss = kind in (_C.Kind.dynamic, _C.Kind.softmax)
         for tile in range(len(_C.tiles(kind))):
             with constrained(kind, tile=tile, multicast=multicast):
@@ -48,6 +51,19 @@ def adapters():
                     step(case.call, inputs)
 
 
+def experts():
+    case = Routed(ranks=(16, 8))
+    inputs = case.inputs(DEVICE, t=600, d=136, h=264, routing="skipped")
+    kinds = _C.Kind.grouped_linear, _C.Kind.grouped_gate_up, _C.Kind.grouped_gate_up_grad
+    for kind, multicast in itertools.product(kinds, _C.Multicast.__members__.values()):
+        for tile in range(len(_C.tiles(kind))):
+            with constrained(kind, tile=tile, multicast=multicast):
+                step(case.fused, inputs)
+    case = Routed(GATES["gpt_oss"], transposed=True)
+    step(case.fused, case.inputs(DEVICE, routing="one expert"))
+    xops.moe_swiglu(*Routed().inputs(DEVICE, t=1, routing="skipped", trained=()).values())
+
+
 def row_kernels():
     for dtype in (torch.bfloat16, torch.float32):
         for rows, width in ((300, 64), (600, 4096), (9, 341), (3, 20000), (3, 5001)):
@@ -68,6 +84,7 @@ def row_kernels():
 if __name__ == "__main__":
     gemms()
     adapters()
+    experts()
     row_kernels()
     torch.get_device_module(DEVICE).synchronize()
     print(f"ran every call on {DEVICE}")

@@ -1,6 +1,7 @@
 """Fused CUDA kernels for the hot path of a transformer, as PyTorch ops."""
 
 from xops.functional.cross_entropy import linear_cross_entropy
+from xops.functional.experts import moe_swiglu
 from xops.functional.explain import explain
 from xops.functional.gated_mlp import geglu, swiglu, swiglu_packed
 from xops.functional.gated_mul import gelu_mul, silu_mul
@@ -31,6 +32,7 @@ __all__ = [
     "lora_linear",
     "lora_qkv",
     "lora_swiglu",
+    "moe_swiglu",
     "patch",
     "report",
     "rms_norm",

@@ -206,8 +206,7 @@ NumberedRows Call::rows(const Tensor& tensor) {
   return rows;
 }
 
-Tensor Call::contiguous(const Tensor& tensor) {
-  if (tensor.is_contiguous()) return tensor;
+Tensor Call::copy(const Tensor& tensor) {
   const Tensor& copy = owners_.emplace_back(empty(tensor.sizes(), type_code(tensor)));
   check_torch(aoti_torch_copy_(copy.get(), tensor.get(), false), "copying a tensor");
   return copy;

@@ -84,8 +84,9 @@ class Call final : public Runtime {
     return tensor ? rows(*tensor) : NumberedRows{};
   }
 
-  // The tensor itself if it is contiguous, and else a copy that lives to the end of the call.
-  Tensor contiguous(const Tensor& tensor);
+  // A contiguous copy that lives to the end of the call.
+  Tensor copy(const Tensor& tensor);
+  Tensor contiguous(const Tensor& tensor) { return tensor.is_contiguous() ? tensor : copy(tensor); }
 
   // Notes a tensor whose memory a matrix may lie in, as view() does.
   void note_owner(const Tensor& tensor) { owners_.push_back(tensor); }

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import xops
+from tests.experts import PLAIN, check_experts_in_kernels
 from tests.inputs import NAMES, loss_inputs, mlp_inputs, norm_inputs, pack, tensor
 from tests.lora import Adapted
 from tests.references import (
@@ -217,3 +218,54 @@ def test_calls_leak_no_host_memory():
     # The heap grows now and then without a leak; with one, it grows in every window.
     sizes = [resident_after(4000) for _ in range(4)]
     assert min(after - before for before, after in itertools.pairwise(sizes)) < 4000 * 16
+
+
+@pytest.mark.hopper
+def test_the_peak_of_a_step_of_experts():
+    """It holds no whole sorted copy of x beside the weights' gradients."""
+    t, d, h, k = 4096, 4096, 256, 8
+    inputs = PLAIN.inputs("cuda", t=t, d=d, h=h, count=128, k=k, biases=())
+    gradients = sum(
+        value.nbytes for value in inputs.values() if value is not None and value.requires_grad
+    )
+    gate_up, y, sorted_x = 4 * t * k * h, 2 * t * d, 2 * t * k * d
+    assert peak_bytes(xops.moe_swiglu, inputs) <= gradients + gate_up + y + sorted_x // 2
+
+
+@pytest.mark.hopper
+def test_experts_with_many_tokens():
+    """The sort has several rounds, inference chunks, and the weight's gradient pieces of x."""
+    needs_gigabytes(60)
+    sizes = {"t": 150_001, "d": 2056, "h": 16, "o": 8, "count": 3, "biases": ()}
+    check_experts_in_kernels("cuda", **sizes)
+    check_experts_in_kernels("cuda", **sizes, trained=())
+
+
+@pytest.mark.hopper
+def test_the_last_expert_of_over_2_to_the_31_elements():
+    needs_gigabytes(30)
+    count, d, h = 80, 7168, 2048
+    small = PLAIN.inputs("cuda", t=200, d=d, h=h, o=8, count=2, biases=())
+    large = small | {"experts": small["experts"] + count - 2}
+    for name in ("w12", "w3"):
+        large[name] = small[name].new_zeros(count, *small[name].shape[1:])
+        large[name][-2:] = small[name].detach()
+        large[name].requires_grad_()
+    assert large["w12"].numel() > 1 << 31
+    dy = torch.randn(200, 8, device="cuda", dtype=torch.bfloat16)
+    wide = {
+        n: v.detach().double().requires_grad_() if v is not None and v.requires_grad else v
+        for n, v in small.items()
+    }
+    runs = (
+        step(PLAIN.fused, large, dy),
+        step(PLAIN.eager, small, dy),
+        step(PLAIN.eager, wide, dy.double()),
+    )
+    for name, actual, eager, exact in zip(
+        ("y", "dx", "dw12", "dw3", "dscores"), *runs, strict=True
+    ):
+        assert_accurate(name, actual[-len(eager) :], eager, exact)
+    with torch.no_grad():
+        one = large | {name: large[name][:1] for name in ("x", "experts", "scores")}
+        assert_accurate("one token", PLAIN.fused(*one.values()), runs[1][0][:1], runs[2][0][:1])

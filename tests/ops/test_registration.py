@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import xops
 from tests.calls import CALLS
+from tests.experts import Routed
 from tests.inputs import (
     NAMES,
     QKV_NAMES,
@@ -22,6 +23,7 @@ from tests.inputs import (
 from tests.lora import Adapted
 from tests.references import both_losses, eager_packed, eager_swiglu
 from tests.support import step
+from xops._ops.experts import INPUTS as EXPERT_INPUTS
 from xops._ops.layer import NO_LORA
 
 ops = torch.ops.xops
@@ -136,6 +138,23 @@ def test_projections(device, ranks):
     wanted, in_float = [True] * (7 + len(lora[2])), [True, False, True, False, False, True]
     args = (list(results[:3]), x, weights, wanted, in_float, *lora, results[3])
     torch.library.opcheck(ops.projections_backward, args)
+
+
+@pytest.mark.parametrize("saves", [False, True])
+@pytest.mark.parametrize(
+    "case", [Routed(), Routed(transposed=True, ranks=(8, 16))], ids=["plain", "adapted"]
+)
+def test_experts(device, case, saves):
+    inputs = case.inputs(device, t=(3, 8), trained=(), scores_dtype=torch.float32)
+    args = (*map(inputs.get, EXPERT_INPUTS), 0, [0.0, 1.0, 0.0, 0.5, 2.0], False, case.transposed)
+    torch.library.opcheck(ops.experts_forward, (*args, saves))
+    y, saved, *_ = *ops.experts_forward(*args, saves), None
+    wanted = [name in inputs and name != "experts" for name in EXPERT_INPUTS]
+    args = (*args, y, saved, wanted, [saves, False, False, saves, False, saves])
+    torch.library.opcheck(ops.experts_backward, args)
+    torch.library.opcheck(
+        ops.experts_backward_, args, test_utils=("test_schema", "test_faketensor")
+    )
 
 
 @pytest.mark.fp32

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
 import xops
+from tests.experts import BASE, FACTORS, GATES, Routed
 from tests.inputs import (
     BIASES,
     LAYOUTS,
@@ -74,13 +75,57 @@ def _fit(draws, t, widths, elements):
     return t, *widths
 
 
-def draw_case(seed, device):
-    draw = random.Random(seed)
+def _size(draw, most, multiples=(1, 8, 64)):
+    value = math.exp(draw.uniform(math.log(4), math.log(most)))
+    multiple = draw.choice(multiples)
+    return max(1, round(value / multiple)) * multiple
 
-    def size(most):
-        value = math.exp(draw.uniform(math.log(4), math.log(most)))
-        multiple = draw.choice((1, 8, 64))
-        return max(1, round(value / multiple)) * multiple
+
+def _draw_experts(seed, device):
+    """Only 16-bit cases of whole 16-byte rows, since all others run plain PyTorch."""
+    draw = random.Random(seed)
+    gate = draw.choice(("silu", "silu", *GATES))
+    ranks = draw.choice(((0, 0), (0, 0), (_size(draw, 128, [8]), draw.choice((0, 16)))))
+    routed = Routed(GATES[gate], draw.random() < 0.3, ranks, draw.random() < 0.25)
+    count, t = _size(draw, 64, [1]), draw.choice((1, _size(draw, 300), _size(draw, 6000)))
+    widths = [_size(draw, 1500, (8, 64)) for _ in range(3)]
+    k = draw.randint(1, min(8, count))
+
+    def draws(t, *widths):
+        return draws_for(t * k // 2, *widths, *filter(None, ranks))
+
+    t, *widths = _fit(draws, t, widths, ELEMENTS[device] // count)
+    d, h, o = (-(-width // 8) * 8 for width in widths)
+    dtype, autocast = draw.choice(
+        ((torch.bfloat16, None), (torch.float16, None), (torch.float32, torch.bfloat16))
+    )
+    options = {
+        "routing": draw.choice(("uneven", "uneven", "one expert", "repeated", "skipped")),
+        "biases": draw.sample(("b12", "b3"), draw.randint(0, 2)),
+        "trained": draw.choice((BASE + FACTORS, (), draw.sample(BASE + FACTORS, 3))),
+        **{name: draw.choice((*LAYOUTS, *["contiguous"] * 4)) for name in BASE},
+    }
+    is_hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+    return Case(
+        seed,
+        f"case {seed}, experts {t}x{d}x{h}x{o}, {k} of {count}, {dtype} {routed} {options}",
+        routed.fused,
+        routed.eager,
+        functools.partial(routed.inputs, device, dtype, t, d, h, o, count, k, **options),
+        draws=draws(t, d, h, o),
+        autocast=autocast,
+        tier="hopper" if is_hopper else "reference",
+        pools_scratch=draw.random() < 0.5,
+        workspace=1 << 30,
+        is_order_alone=False,
+    )
+
+
+def draw_case(seed, device):
+    if seed % 10 == 9:
+        return _draw_experts(seed, device)
+    draw = random.Random(seed)
+    size = functools.partial(_size, draw)
 
     def layout():
         return draw.choice((*LAYOUTS, "contiguous", "contiguous"))

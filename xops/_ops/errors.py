@@ -90,10 +90,17 @@ def check_beside(first_name: str, first: Tensor, others: dict[str, Any]) -> None
     _check_device(first_name, first, *next(iter(others.items())))
 
 
-def check_indices(first_name: str, first: Tensor, name: str, value: object) -> None:
-    if not isinstance(value, Tensor) or value.dtype != torch.int64:
+def check_indices(
+    first_name: str,
+    first: Tensor,
+    name: str,
+    value: object,
+    dtypes: Sequence[torch.dtype] = (torch.int64,),
+) -> None:
+    if not isinstance(value, Tensor) or value.dtype not in dtypes:
         found = value.dtype if isinstance(value, Tensor) else type(value).__name__
-        raise TypeError(f"{name} must be a tensor of torch.int64, but got {found}")
+        expected = " or ".join(map(str, dtypes))
+        raise TypeError(f"{name} must be a tensor of {expected}, but got {found}")
     _check_device(first_name, first, name, value)
 
 

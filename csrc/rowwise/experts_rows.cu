@@ -1,0 +1,172 @@
+// The kernels that move values between tokens and their choices' rows, and the unfused gate.
+#include "rowwise/experts.cuh"
+#include "rowwise/team.cuh"
+
+namespace xops::rowwise {
+namespace {
+
+// A thread has eight columns of one token.
+struct MoveParams {
+  Routing routing;
+  Matrix tokens, rows;
+  bool scored;
+
+  XOPS_HOST_DEVICE int64_t threads() const { return tokens.rows * (tokens.cols / 8); }
+};
+
+constexpr int kAtOnce = 4;  // choices
+
+// Those of a token's choices from `first` on, and -1 after its last.
+__device__ __forceinline__ void find_rows(const Routing& routing, int token, int first,
+                                          int (&rows)[kAtOnce]) {
+  const int k = routing.choices.per_token();
+#pragma unroll
+  for (int i = 0; i < kAtOnce; ++i)
+    rows[i] = first + i < k ? routing.rows[token * k + first + i] : -1;
+}
+
+__global__ void __launch_bounds__(kThreads) spread_kernel(const MoveParams p) {
+  await_previous_kernel();
+  if (thread_index() >= p.threads()) return;
+  const int width = p.tokens.cols / 8, token = thread_index() / width,
+            index = thread_index() % width;
+  const int k = p.routing.choices.per_token();
+  const auto values = eight<bf16>(p.tokens, token, index);  // any 16-bit type
+  for (int first = 0; first < k; first += kAtOnce) {
+    int rows[kAtOnce];
+    find_rows(p.routing, token, first, rows);
+#pragma unroll
+    for (const int row : rows) {
+      if (row >= 0) eight<bf16>(p.rows, row, index) = values;
+    }
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) collect_kernel(const MoveParams p) {
+  await_previous_kernel();
+  if (thread_index() >= p.threads()) return;
+  const int width = p.tokens.cols / 8, token = thread_index() / width,
+            index = thread_index() % width;
+  const int k = p.routing.choices.per_token();
+  float sums[8] = {};
+  for (int first = 0; first < k; first += kAtOnce) {
+    int rows[kAtOnce];
+    Vector<T, 8> values[kAtOnce] = {};
+    float scores[kAtOnce] = {};
+    find_rows(p.routing, token, first, rows);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (rows[i] < 0) continue;
+      values[i] = eight<T>(p.rows, rows[i], index);
+      scores[i] = p.scored ? p.routing.scores[rows[i]] : 1;
+    }
+#pragma unroll
+    for (int i = 0; i < 8 * kAtOnce; ++i)
+      sums[i % 8] = fmaf(values[i / 8][i % 8], scores[i / 8], sums[i % 8]);
+  }
+  Share<8>{token, 8 * index, 1, 0, true}.store(p.tokens, sums);
+}
+
+struct UnsortParams {
+  const int* rows;
+  const float* of_rows;
+  Matrix of_choices;
+};
+
+__global__ void __launch_bounds__(kThreads) unsort_kernel(const UnsortParams p) {
+  await_previous_kernel();
+  if (thread_index() >= p.of_choices.rows * p.of_choices.cols) return;
+  const int row = p.rows[thread_index()];
+  with_type(p.of_choices.dtype, [&]<class T>(T) {
+    static_cast<T*>(p.of_choices.data)[thread_index()] =
+        from_float<T>(row < 0 ? 0 : p.of_rows[row]);
+  });
+}
+
+struct ColumnParams {
+  const float* values;
+  Matrix column;
+};
+
+__global__ void __launch_bounds__(kThreads) column_kernel(const ColumnParams p) {
+  await_previous_kernel();
+  if (thread_index() >= p.column.rows) return;
+  with_type(p.column.dtype, [&]<class T>(T) {
+    *p.column.at<T>(thread_index(), 0) = from_float<T>(p.values ? p.values[thread_index()] : 1);
+  });
+}
+
+// A warp has one row.
+template <class T, class Act, bool Interleaved>
+__global__ void __launch_bounds__(kThreads, 2) gate_kernel(const ExpertGateArgs a) {
+  await_previous_kernel();
+  const int row = thread_index() / 32, width = a.gate_up.cols / 16;
+  if (row >= *a.rows_in_use) return;
+  const float score = a.scores ? a.scores[row] : 1;
+  float sum = 0;
+  for (int index = threadIdx.x % 32; index < width; index += 32) {
+    const int places[] = {Interleaved ? 2 * index : index,
+                          Interleaved ? 2 * index + 1 : width + index};
+    const Vector<T, 8> both[] = {eight<T>(a.gate_up, row, places[0]),
+                                 eight<T>(a.gate_up, row, places[1])};
+    const auto dhidden = a.dhidden ? eight<T>(a.dhidden, row, index) : Vector<T, 8>{};
+    float hidden[8], dboth[2][8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int g = Interleaved ? 2 * i : i, u = g + (Interleaved ? 1 : 8);
+      const GatedGrad at =
+          clamped_gate<T, Act>(a.gate, dhidden[i] * score, both[g / 8][g % 8], both[u / 8][u % 8]);
+      dboth[g / 8][g % 8] = at.dgate;
+      dboth[u / 8][u % 8] = at.dup;
+      hidden[i] = at.hidden * score;
+      sum = fmaf(dhidden[i], at.hidden, sum);
+    }
+    if (a.hidden) eight<T>(a.hidden, row, index) = Vector<T, 8>::of(hidden);
+    if (!a.dgate_up) continue;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) eight<T>(a.dgate_up, row, places[i]) = Vector<T, 8>::of(dboth[i]);
+  }
+  if (!a.score_gradients) return;
+  sum = Team(32).sum(sum);
+  if (threadIdx.x % 32 == 0) a.score_gradients[row] = sum;
+}
+
+LaunchShape shape_for(int64_t threads) { return {ceil_div(threads, kThreads), kThreads}; }
+
+}  // namespace
+
+void spread_tokens(const Routing& routing, const Matrix& tokens, const Matrix& rows,
+                   const Stream& stream) {
+  const MoveParams params{routing, tokens, rows};
+  launch(spread_kernel, params, shape_for(params.threads()), stream);
+}
+
+void collect_tokens(const Routing& routing, const Matrix& rows, bool scored, const Matrix& tokens,
+                    const Stream& stream) {
+  const MoveParams params{routing, tokens, rows, scored};
+  with_16_bit_type(rows.dtype, [&]<class T>(T) {
+    launch(collect_kernel<T>, params, shape_for(params.threads()), stream);
+  });
+}
+
+void unsort(const Routing& routing, const float* of_rows, const Matrix& of_choices,
+            const Stream& stream) {
+  launch(unsort_kernel, {routing.rows, of_rows, of_choices}, shape_for(routing.choices.count()),
+         stream);
+}
+
+void fill_column(const float* values, const Matrix& column, const Stream& stream) {
+  launch(column_kernel, {values, column}, shape_for(column.rows), stream);
+}
+
+void expert_gate(const ExpertGateArgs& args, const Stream& stream) {
+  with_16_bit_type(args.gate_up.dtype, [&]<class T>(T) {
+    with_activation(args.gate.activation, [&]<class Act>() {
+      launch(args.gate.interleaved ? gate_kernel<T, Act, true> : gate_kernel<T, Act, false>, args,
+             shape_for(32 * args.gate_up.rows), stream);
+    });
+  });
+}
+
+}  // namespace xops::rowwise

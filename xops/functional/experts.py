@@ -1,0 +1,116 @@
+"""Routed experts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xops._ops import experts as ops
+from xops._ops.activation import SILU
+from xops._ops.expert_gate import Gate
+from xops._ops.tensors import Maybe
+from xops.functional.autocast import autocast_dtype, cast_all, were_cast
+from xops.functional.entry import applying, differentiable, refuse_double_backward
+from xops.functional.saving import claim_saved, owns_saved, spread
+
+_TENSORS = len(ops.INPUTS)
+_PLAIN_SETTINGS = (*Gate(SILU).numbers(), 1.0, 1.0)
+
+
+def _autocast(tensors: Sequence[Any]) -> Sequence[Any]:
+    """The scores keep their dtype, since they are in no matrix product."""
+    x, experts, scores, *parameters = tensors
+    if (dtype := autocast_dtype(x)) is None:
+        return tensors
+    x, *parameters = cast_all([x, *parameters], dtype)
+    return x, experts, scores, *parameters
+
+
+class _Experts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Any:
+        given, (*ctx.settings, recompute) = args[:_TENSORS], args[_TENSORS:]
+        x, *others = inputs = _autocast(given)
+        needs = ops.Needs.of(ctx.needs_input_grad)
+        y, *saved = ops.forward(*inputs, *ctx.settings, needs.gate_up and not recompute)
+        ctx.in_float = were_cast(given, inputs)
+        ctx.owns_saved, ctx.claimed = bool(saved) and owns_saved(y), False
+        keeps_x = needs.x or (needs.gate_up and recompute)
+        ctx.save_for_backward(saved[0] if saved else None, x if keeps_x else None, *others)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
+        refuse_double_backward()
+        (saved, *inputs), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        op = ops.backward_overwriting if claim_saved(ctx) else ops.backward
+        return spread(op(*inputs, *ctx.settings, dy, saved, wanted, ctx.in_float), wanted)
+
+
+def _inference(*args: Any) -> Any:
+    return ops.forward(*_autocast(args[:_TENSORS]), *args[_TENSORS:-1], False)[0]
+
+
+def _plain(*args: Any) -> Tensor:
+    dtype = autocast_dtype(args[0])
+    values = [
+        value.to(dtype)
+        if dtype and name not in ("experts", "scores") and value is not None
+        else value
+        for name, value in zip(ops.INPUTS, args, strict=False)
+    ]
+    return ops.Forward(*values, *args[_TENSORS:]).plain()
+
+
+routed_experts = differentiable(
+    f"experts(Tensor x, {ops.SCHEMA}, bool recompute) -> Tensor",
+    training=applying(_Experts),
+    inference=_inference,
+    plain=_plain,
+)
+
+
+def _lies_by_columns(weight: Any) -> bool:
+    return (
+        isinstance(weight, Tensor)
+        and weight.dim() == 3
+        and weight.stride(1) == 1 != weight.stride(2)
+    )
+
+
+def moe_swiglu(
+    x: Tensor,
+    w12: Tensor,
+    w3: Tensor,
+    experts: Tensor,
+    scores: Tensor,
+    b12: Tensor | None = None,
+    b3: Tensor | None = None,
+    *,
+    recompute: bool = False,
+) -> Tensor:
+    """The sum over k of scores[..., k] * swiglu_packed(x, w12[e], w3[e], b12[e], b3[e]), fused.
+
+    Here e is experts[..., k]. An id of E or more adds nothing, and a negative one is an error.
+
+    Args:
+        x: [..., D].
+        w12: each expert's gate and up projection, [E, 2H, D], gate first.
+        w3: each expert's down projection, [E, O, H].
+        experts: each token's choices, [..., K], in int32 or int64.
+        scores: their weights, [..., K], in any floating-point dtype.
+        b12: [E, 2H]. Each bias is optional on its own.
+        b3: [E, O].
+        recompute: keep no activations for the backward, which computes gate and up again.
+
+    Returns:
+        [..., O], in x's dtype or that of the active autocast.
+    """
+    if transposed := _lies_by_columns(w12) and _lies_by_columns(w3):
+        w12, w3 = w12.mT, w3.mT
+    y: Tensor = routed_experts(
+        x, experts, scores, w12, w3, b12, b3, None, None, None, None,
+        SILU, _PLAIN_SETTINGS, False, transposed, recompute,
+    )  # fmt: skip
+    return y
