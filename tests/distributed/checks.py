@@ -142,6 +142,24 @@ def adapters(mesh):
         assert_same(gradients(twin).values(), gradients(model).values())
 
 
+def experts(mesh):
+    from tests.patching.architectures import batch_for, build
+    from tests.patching.models import gradients, patched
+
+    for model_type in ("qwen3_moe", "gpt_oss"):
+        model = build(model_type).to(mesh.device_type)
+        parts = [batch_for(model_type, mesh.device_type) for _ in range(mesh.size())]
+        twin = patched(model)
+        for module in (*twin.model.layers, twin):
+            fully_shard(module, mesh=mesh)
+        for part in parts:
+            (model(**part).loss / len(parts)).backward()
+        own = parts[mesh.get_rank()]
+        ran = ops_run(lambda twin=twin, own=own: twin(**own).loss.backward())
+        assert ran["xops.experts_forward"] == len(model.model.layers)
+        assert_same(gradients(twin).values(), gradients(model).values())
+
+
 def padding(mesh):
     """One rank's batch has none, so the ranks take different paths."""
     from tests.patching.batches import LENGTH, outcomes, padded

@@ -34,3 +34,9 @@ def test_adapters_get_the_single_process_gradients(kind):
 def test_ranks_with_and_without_padding(kind):
     pytest.importorskip("transformers", reason="needs transformers")
     run_checks(kind, "padding")
+
+
+@each_device
+def test_sharded_experts(kind):
+    pytest.importorskip("transformers", reason="needs transformers")
+    run_checks(kind, "experts")

@@ -22,6 +22,7 @@ OPS = {  # by their names in the report
     "mlp": "gated_mlp",
     "qkv": "projections",
     "rope": "rope",
+    "experts": "experts",
 }
 _UP_PROJECTIONS = ("gate_proj", "gate_up_proj", "w3", "input_linear")
 
@@ -42,6 +43,9 @@ def _parts_of(model):
     linears = {n.rpartition(".")[2] for n, m in model.named_modules() if type(m) is torch.nn.Linear}
     found = {"loss": True, "norm": "RMSNorm" in classes, "mlp": linears & {*_UP_PROJECTIONS}}
     found |= dict.fromkeys(("qkv", "rope"), "Rotary" in classes)
+    found["experts"] = any(
+        "Experts" in type(m).__name__ and getattr(m, "has_gate", True) for m in model.modules()
+    )
     return frozenset(part for part in found if found[part])
 
 
@@ -121,7 +125,10 @@ def table():
     kinds = {}
     for name, result in results().items():
         kinds.setdefault(tuple(cell(result, part) for part in OPS), []).append(name)
-    rows = [[*OPS, f"model types in transformers {transformers.__version__}"], ["---"] * 6]
+    rows = [
+        [*OPS, f"model types in transformers {transformers.__version__}"],
+        ["---"] * (len(OPS) + 1),
+    ]
     for cells, names in sorted(kinds.items(), key=lambda item: -len(item[1])):
         rows.append([*cells, ", ".join(names)])
     rows.append([*("{} of {}".format(*share(part)) for part in OPS), "in all"])

@@ -3,13 +3,14 @@
     python -m tests.patching.record
 
 It prints each function that it adds. Keep an entry only once you have compared that with
-xops/patching/layers.py or xops/patching/trainers/, and the tests of this folder pass.
+xops/patching/layers.py, experts.py or trainers/, and the tests of this folder pass.
 """
 
 import importlib.metadata
 import inspect
 import pkgutil
 
+from xops.patching import experts
 from xops.patching.fingerprint import KNOWN_CODE, fingerprint
 from xops.patching.layers import CLASSES
 from xops.patching.trainers import trainer, trl_head
@@ -24,6 +25,9 @@ def codes():
 
     for path, name in CLASSES.items():
         yield pkgutil.resolve_name(path).forward.__code__, name, path.partition(".")[0]
+    for method, name in experts.WRAPPER_METHODS.items():
+        function = inspect.unwrap(getattr(pkgutil.resolve_name(experts.WRAPPER), method))
+        yield function.__code__, name, "peft"
     yield LabelSmoother.__call__.__code__, trainer.SMOOTHER, "transformers"
     utils.add_fused_lm_head(model := causal_lm())
     yield trl_head.head_of(model).__code__, trl_head.FORWARD, "trl"

@@ -11,7 +11,16 @@ from tests.support import ROOT, draws_for
 pytestmark = pytest.mark.slow
 
 DENSE = ("glm4", "olmo3", "smollm3", "qwen3_5_text", "gemma4_text", *IMAGES)
-ROUTED = ("qwen3_moe", "mixtral", "deepseek_v3", "glm4_moe", "gpt_oss", "llama4_text")
+ROUTED = (
+    "qwen3_moe",
+    "mixtral",
+    "deepseek_v3",
+    "glm4_moe",
+    "gpt_oss",
+    "llama4_text",
+    "olmoe",
+    "granitemoe",
+)
 
 
 @pytest.mark.parametrize("model_type", coverage.all_types())
@@ -34,10 +43,18 @@ def test_the_share_of_models_that_is_fused(parts, least):
     assert fused >= least * count
 
 
+def test_the_share_of_routed_models_that_is_fused():
+    fused, count = coverage.share("experts")
+    assert count >= 39
+    assert fused >= 0.9 * count
+
+
 @pytest.mark.parametrize("model_type", DENSE + ROUTED)
 def test_a_much_used_model_gets_every_fusion(model_type):
     result = coverage.walk(model_type)
-    assert result.fused == result.has >= {"loss", "norm", "qkv", "rope"}
+    # Llama 4 gives every token to every expert, and has no ids to route by.
+    left = {"experts"} if model_type == "llama4_text" else set()
+    assert result.fused == result.has - left >= {"loss", "norm", "qkv", "rope"}
     # One of them has linear attention, and the other scales its queries by their index.
     assert coverage.skips_padding(model_type) == (model_type not in ("qwen3_5_text", "llama4_text"))
 

@@ -21,7 +21,7 @@ def test_like_layers_share_a_row():
 def test_the_costly_parts_that_stay_unfused_come_first():
     model = build("qwen3_moe")
     model.model.layers[1].self_attn.o_proj.register_forward_hook(lambda *_: None)
-    first, second, third, *_ = str(xops.patch(model)).splitlines()[1:]
+    first, second, third, *_ = str(xops.patch(model, {"experts": False})).splitlines()[1:]
     assert first.split()[:3] == ["model.layers.*.mlp.experts", "4", "experts"]
     assert second.startswith("model.layers.1.self_attn")
     assert second.endswith("no: o_proj has hooks")

@@ -22,6 +22,7 @@ class PatchConfig:
     lora_output: bool = _switch(True, "Fuse attention's output projection with its adapters.")
     recompute_mlp: bool = _switch(False, "Keep no MLP activations, and compute them again.")
     skip_padding: bool = _switch(True, "Run the layers on real tokens, and packed rows unmasked.")
+    experts: bool = _switch(True, "Fuse the routed experts.")
 
     def __post_init__(self) -> None:
         for name in (switch.name for switch in fields(self)):

@@ -11,6 +11,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from xops.patching.attention import Attention
 from xops.patching.config import PatchConfig
+from xops.patching.experts import AdaptedExperts, Experts, wraps_experts
 from xops.patching.fusion import (
     COMPILED,
     Fusion,
@@ -26,6 +27,7 @@ from xops.patching.layers import is_linear
 from xops.patching.mlp import GatedMlp
 from xops.patching.norm import DecoderLayer, Norm
 from xops.patching.padding.backbone import Backbone, is_backbone
+from xops.patching.reading.experts import OTHER_FORM, has_stacked_experts
 from xops.patching.report import Entry, Report
 from xops.patching.trainers import trainer
 
@@ -53,6 +55,10 @@ def _choose(module: Module, config: PatchConfig, patch_id: str) -> Fusion | None
     forward = own_forward(module)
     if not isinstance(forward, FunctionType) or is_parametrized(module) or is_linear(module):
         return None
+    if has_stacked_experts(module, forward):
+        return Experts(config, patch_id)
+    if wraps_experts(module):
+        return AdaptedExperts(config, patch_id)
     if forward.__module__.startswith(("xops.", "peft.")):
         return None
     children = list(module.children())
@@ -125,8 +131,11 @@ def report(model: Any) -> Report:
 
 def _survey(model: Any, counts_calls: bool) -> Report:
     entries = []
+    wrapped = set()  # which their outermost wrapper speaks for
     for name, module in _modules_of(model).named_modules():
-        for role, obstacle, calls in _outcomes(module, counts_calls):
+        if isinstance(installed(module), AdaptedExperts):
+            wrapped.add(module.base_layer)
+        for role, obstacle, calls in [] if module in wrapped else _outcomes(module, counts_calls):
             entries.append(Entry(name, role, obstacle, calls, _cost(module, role)))
     if trainer.is_trainer(model) and (obstacle := trainer.smoothing_obstacle(model)):
         entries.append(Entry("label_smoother", "loss", obstacle))
@@ -144,7 +153,7 @@ def _outcomes(module: Module, counts_calls: bool) -> list[tuple[str, str | None,
     fusion = installed(module)
     if fusion is None:
         if _is_named(module, "Experts$") and any(p.dim() > 1 for p in module.parameters(False)):
-            return [("experts", "xops does not fuse routed experts", None)]
+            return [("experts", OTHER_FORM, None)]
         return []
     expected = fusion.obstacles(module, own_forward(module))
     if not is_reached(module):

@@ -5,7 +5,7 @@ comparison recognises a formula however it is written. A clamp, a comparison or 
 hide between the random values, and is refused.
 """
 
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -29,6 +29,14 @@ class Unsupported(Exception):
     """Its text completes a sentence about the module, such as "uses clamp"."""
 
 
+class Clamp(NamedTuple):
+    """Its result is a new random tensor, so the rest of the function is still smooth."""
+
+    values: Tensor
+    bounds: tuple[Any, Any]
+    result: Tensor
+
+
 class Experiment:
     """Makes probes, and notes what is done with them."""
 
@@ -37,6 +45,7 @@ class Experiment:
         self.numbers: list[float] = []  # that met a probe
         self.dtypes: set[torch.dtype] = set()  # that any probe had
         self.depends_on_autocast = False
+        self.clamps: list[Clamp] | None = None  # where they are allowed
 
     def random(self, shape: tuple[int, ...], dtype: torch.dtype, scale: Any = 1.0) -> "Probe":
         exact = torch.complex128 if dtype.is_complex else torch.float64
@@ -103,6 +112,17 @@ class Probe(Tensor):
             if kwargs["training"] and kwargs["p"]:
                 raise Unsupported("has an active dropout")
             return first
+        if name == "clamp" and experiment.clamps is not None and len(probes) == 1:
+            bounds = dict(zip(("min", "max"), args[1:], strict=False)) | kwargs
+            result = experiment.random(first.exact.shape, first.claimed, 3.0)
+            experiment.clamps.append(
+                Clamp(
+                    first.exact.clone(),
+                    (bounds.get("min"), bounds.get("max")),
+                    result.exact.clone(),
+                )
+            )
+            return result
         # A dtype argument, a rounding mode or writing in place would make it another operation.
         is_other = any(isinstance(leaf, torch.dtype) for leaf in leaves) or any(
             kwargs.get(option) not in (None, False) for option in ("rounding_mode", "out")
