@@ -32,6 +32,13 @@ DECODERS = {  # the family, the usual batch, and _SIZES
     "llama-3.2-3b": ("llama", 4, (128256, 3072, 8192, 28, 24, 8)),
     "qwen3-1.7b": ("qwen3", 4, (151936, 2048, 6144, 28, 16, 8)),
     "llama-3.1-8b": ("llama", 4, (128256, 4096, 14336, 32, 32, 8)),
+    "qwen3-30b-a3b": ("qwen3_moe", 4, (151936, 2048, 6144, 48, 32, 4)),
+}
+_ROUTED = {
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "head_dim": 128,
 }
 USUAL = tuple(DECODERS)[:4]
 DINOV2, GEMMA3 = "dinov2-giant", "gemma-3-4b"
@@ -42,7 +49,7 @@ BATCHES = {DINOV2: 32, GEMMA3: 4} | {name: batch for name, (_, batch, _) in DECO
 PROMPT_TOKENS, NEW_TOKENS = 128, 32
 
 
-def build(name: str, layers: int | None) -> Any:
+def build(name: str, layers: int | None, words: int | None = None) -> Any:
     if name == DINOV2:
         options: dict[str, Any] = {"hidden_size": 1536, "num_attention_heads": 24}
         family, auto = "dinov2", "AutoModel"
@@ -55,11 +62,18 @@ def build(name: str, layers: int | None) -> Any:
     else:
         (family, _, sizes), auto = DECODERS[name], "AutoModelForCausalLM"
         options = dict(zip(_SIZES, sizes, strict=True), tie_word_embeddings="8b" not in name)
+        options |= _ROUTED | {"tie_word_embeddings": False} if family == "qwen3_moe" else {}
+        options["vocab_size"] = words or options["vocab_size"]
     if layers and name != GEMMA3:
         options["num_hidden_layers"] = layers
     config = transformers.AutoConfig.for_model(family, **options)
     with torch.device(runner.DEVICE):
         return getattr(transformers, auto).from_config(config, dtype=torch.bfloat16)
+
+
+def mlp_fusion(model: Any) -> str:
+    """Its name in xops' report."""
+    return "experts" if hasattr(model.config, "num_experts_per_tok") else "mlp"
 
 
 def with_liger(model: Any) -> Callable[[], Any]:
@@ -95,7 +109,7 @@ def compile_parts(model: Any, dynamic: bool | None = None) -> None:
 def jobs(
     name: str, batch: int, length: int, args: argparse.Namespace, contender: str
 ) -> dict[str, Job]:
-    model = build(name, args.layers)
+    model = build(name, args.layers, args.words)
     if args.checkpointing:
         model.gradient_checkpointing_enable()
     if args.rank:
@@ -139,7 +153,10 @@ def jobs(
         model.train()
         train()
         fused = {entry.fusion.removeprefix("lora_") for entry in xops.report(model).fused}
-        assert fused >= ({"mlp"} if name == DINOV2 else {"mlp", "norm", "qkv", "rope", "loss"})
+        assert fused >= {
+            mlp_fusion(model),
+            *(() if name == DINOV2 else ("norm", "qkv", "rope", "loss")),
+        }
 
     def in_mode(training: bool, run: Callable[[], None]) -> Job:
         return lambda _: model.train(training) and run
@@ -153,6 +170,7 @@ def main() -> None:
     add("--model", nargs="+", choices=BATCHES)
     add("--shape", type=runner.sizes, metavar="BATCH[xLENGTH]", help="default: 4 to 32, x2048")
     add("--layers", type=int, help="in place of the model's own number")
+    add("--words", type=int, help="in place of a text model's own vocabulary")
     add("--passes", nargs="+", choices=("both", "generate"), default=["both", "generate"])
     add("--checkpointing", action="store_true", help="compute each layer again in the backward")
     lora.add_flags(parser, None)

@@ -4,7 +4,7 @@ import importlib.util
 
 import torch
 
-PEERS = ("eager", "compile", "liger", "quack", "axolotl", "trl")
+PEERS = ("eager", "compile", "liger", "quack", "axolotl", "trl", "batched")
 _PACKAGES = {"liger": "liger_kernel", "quack": "quack", "axolotl": "axolotl", "trl": "trl"}
 
 

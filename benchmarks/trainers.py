@@ -97,7 +97,8 @@ def jobs(kind: str, sigma: float, args: argparse.Namespace, contender: str) -> d
         fused = {entry.fusion.removeprefix("lora_") for entry in xops.report(trainer).fused}
         is_padded = sigma and samples_in_a_batch(kind, rows) > 1
         layout = {"packed rows"} if args.packed else {"padding"} if is_padded else set()
-        assert fused >= {"mlp", "norm", "qkv", "rope", "trl_head", *layout}, xops.report(trainer)
+        expected = {models.mlp_fusion(model), "norm", "qkv", "rope", "trl_head", *layout}
+        assert fused >= expected, xops.report(trainer)
 
     batches = itertools.cycle(list(trainer.get_train_dataloader()))
     trained = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]

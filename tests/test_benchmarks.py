@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from benchmarks import contenders, lora, rows
+from benchmarks import contenders, lora, moe, rows
 from benchmarks.cases import PASSES, Case, random_cases
 from tests.support import run_python
 
@@ -23,6 +23,14 @@ def test_contenders_compute_the_same_gradients(name):
 @pytest.mark.parametrize("name", ["xops", "xops-patched"])
 def test_lora_contenders_compute_the_same_gradients(name):
     actual, expected = (lora.jobs((24, 16, 40), 4, 0.0, n)["both"](1)() for n in (name, "eager"))
+    for first, second in zip(actual, expected, strict=True):
+        assert (first - second).norm() < 2**-6 * second.norm()
+
+
+@pytest.mark.parametrize(("name", "rank"), [("xops", None), ("xops-patched", None), ("xops", 4)])
+def test_expert_contenders_compute_the_same_gradients(name, rank):
+    size = moe.case("24x16x40:2of5")
+    actual, expected = (moe.jobs(size, rank, n)["both"](1)() for n in (name, "eager"))
     for first, second in zip(actual, expected, strict=True):
         assert (first - second).norm() < 2**-6 * second.norm()
 
@@ -61,6 +69,7 @@ def test_row_contenders_compute_the_same_gradients(text):
     [
         ("rows", "--shape rms_norm:8x32 --contenders xops eager", "TB/s"),
         ("loss", "--shape 8x16x41 --ignored 0.5 --contenders xops eager gemms", "8x16x41 bf16"),
+        ("moe", "--shape 8x16x40:2of4 --contenders xops eager gemms", "8x16x40:2of4"),
         ("log_probs", "--shape 8x16x41 --contenders xops eager", "8x16x41"),
         (
             "trainers",
