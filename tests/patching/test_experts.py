@@ -1,6 +1,7 @@
 """Routed experts in patched models, with and without PEFT's adapters on their parameters."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -277,6 +278,25 @@ def test_the_adapters_are_read_in_each_call(state):
     for one in (model, twin):
         torch.manual_seed(1)
         STATES[state](one)
+    assert_same_results(twin.experts, model.experts, args)
+
+
+@pytest.mark.parametrize("place", ["class", "instance"])
+def test_a_wrapper_around_pefts_code_runs(place, monkeypatch):
+    module, args = alone()
+    model = adapted(torch.nn.ModuleDict({"experts": module}))
+    twin, own = patched(model), peft.tuners.lora.ParamWrapper.get_delta_factors
+
+    @functools.wraps(own)
+    def doubled(wrapper, name):
+        left, right, scale = own(wrapper, name)
+        return left, right, 2 * scale
+
+    if place == "class":
+        monkeypatch.setattr(peft.tuners.lora.ParamWrapper, "get_delta_factors", doubled)
+    else:
+        for one in (model, twin):
+            one.experts.get_delta_factors = functools.partial(doubled, one.experts)
     assert_same_results(twin.experts, model.experts, args)
 
 

@@ -1,5 +1,6 @@
 """Routed experts, and PEFT's adapters on their parameters."""
 
+import contextlib
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.parametrize import is_parametrized
 
 from xops._ops.errors import FLOAT_TYPES
+from xops._ops.experts import ID_TYPES
 from xops._ops.recorded import is_transformed
 from xops.functional.autocast import autocast_dtype
 from xops.nn.bypass import call_obstacle, parameter, tensor_obstacle
@@ -17,6 +19,7 @@ from xops.patching.fusion import (
     SWITCHED_OFF,
     Fusion,
     Module,
+    constant_when_compiled,
     has_fused_forward,
     installed,
     own_forward,
@@ -32,6 +35,7 @@ WRAPPER_METHODS = {
     "get_delta_factors": "ParamFactors",
 }
 _OTHER_ARGUMENTS = "was called with other arguments than x, ids and scores on its weights' device"
+_CONTEXT_MANAGER = contextlib.contextmanager(lambda: iter(())).__code__  # which all of them run
 _ALWAYS = Finding("", lambda module, forward: True)
 
 
@@ -124,7 +128,7 @@ def _are_usual(inputs: list[Any], device: torch.device) -> bool:
         return False
     x, experts, scores = inputs
     return (
-        experts.dtype in (torch.int32, torch.int64)
+        experts.dtype in ID_TYPES
         and scores.is_floating_point()
         and scores.shape == experts.shape
         and experts.shape[0] == x.shape[0]
@@ -184,24 +188,38 @@ class AdaptedExperts(Fusion):
         return forward(module, *args, **kwargs) if isinstance(y, str) else y
 
 
-def _active_adapter(wrapper: Module) -> _Adapter | str | None:
+def _runs_known_code(wrapper: Module) -> bool:
     for method, known in WRAPPER_METHODS.items():
-        function = (
-            own_forward(wrapper) if method == "forward" else getattr(type(wrapper), method, None)
-        )
-        if recognise(getattr(function, "__wrapped__", function)) != known:
-            return "has adapters from a release of PEFT that xops does not know"
+        if method == "forward":  # which an instance's own forward may call
+            function = own_forward(wrapper)
+        else:
+            function = None if method in wrapper.__dict__ else getattr(type(wrapper), method, None)
+        if _known_as(function) != known:
+            return False
+    return True
+
+
+@constant_when_compiled
+def _known_as(function: Any) -> Any:
+    is_context_manager = (
+        isinstance(function, FunctionType) and function.__code__ is _CONTEXT_MANAGER
+    )
+    return recognise(function.__wrapped__ if is_context_manager else function)
+
+
+def _active_adapter(wrapper: Module) -> _Adapter | str | None:
+    if not _runs_known_code(wrapper):
+        return "has adapters whose code xops does not know"
     if wrapper.merged:
         return "is about to unmerge its adapters" if wrapper.disable_adapters else None
-    names = (
-        []
-        if wrapper.disable_adapters
-        else [n for n in wrapper.active_adapters if n in wrapper.lora_A]
-    )
-    if len(names) != 1:
-        return "has several active adapters" if names else None
+    names = [name for name in wrapper.active_adapters if name in wrapper.lora_A]
+    if wrapper.disable_adapters or not names:
+        return None
+    if len(names) > 1:
+        return "has several active adapters"
+    (name,) = names
     adapter = _Adapter(
-        wrapper.lora_A[names[0]].weight, wrapper.lora_B[names[0]].weight, wrapper.scaling[names[0]]
+        wrapper.lora_A[name].weight, wrapper.lora_B[name].weight, wrapper.scaling[name]
     )
     if isinstance(adapter.scale, Tensor):
         return "has an adapter whose scale is a tensor, as for a hot swap"
