@@ -1,6 +1,7 @@
 """moe_swiglu, and the other forms of routed experts that patched models use."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -28,6 +29,7 @@ from tests.support import (
     run_python,
     step,
 )
+from xops.functional import autocast
 from xops.testing import assert_matches
 
 # Off Hopper, a gate that is not plain is all PyTorch.
@@ -109,9 +111,40 @@ def test_input_layouts(device, names, layout):
     check_experts(device, **dict.fromkeys(names, layout))
 
 
-@pytest.mark.parametrize("autocast", [torch.bfloat16, torch.float16], ids=str)
-def test_autocast(device, autocast):
-    check_experts(device, dtype=torch.float32, autocast=autocast)
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast(device, narrow):
+    check_experts(device, dtype=torch.float32, autocast=narrow)
+
+
+@pytest.mark.parametrize("routing", ["uneven", "skipped"])
+def test_autocast_casts_only_the_experts_that_a_few_tokens_choose(device, routing):
+    options = {"t": 3, "count": 20, "routing": routing, "trained": ()}
+    check_experts(device, dtype=torch.float32, autocast=torch.bfloat16, **options)
+    inputs = PLAIN.inputs(device, torch.float32, **options)
+    with (
+        torch.autocast(device, torch.bfloat16),
+        mock.patch.object(autocast, "cast", wraps=autocast.cast) as cast,
+    ):
+        xops.moe_swiglu(*inputs.values())
+    assert max(len(tensor) for tensor in cast.call_args.args[0]) == 3 * 2
+
+
+@pytest.mark.no_kernel
+def test_autocast_leaves_float64_alone_under_torch_func(device):
+    x, *others = PLAIN.inputs(device, torch.float64).values()
+    with torch.autocast(device, torch.bfloat16):
+        y, _ = torch.func.vjp(lambda x: xops.moe_swiglu(x, *others), x)
+    torch.testing.assert_close(y, PLAIN.eager(x, *others))
+
+
+@pytest.mark.slow
+def test_inductor(device):
+    torch.compiler.reset()
+    inputs, compiled = (
+        PLAIN.inputs(device, routing="skipped"),
+        torch.compile(xops.moe_swiglu, fullgraph=True),
+    )
+    assert_same_bits(step(compiled, inputs), step(xops.moe_swiglu, inputs))
 
 
 def test_scores_in_float32(device):

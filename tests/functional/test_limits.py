@@ -35,6 +35,14 @@ def test_products(device, size, limit):
             call()
 
 
+@pytest.mark.hopper
+def test_experts():
+    t = (1 << 27) + 1
+    experts, weights = repeated(t, 2, dtype=torch.int64), (repeated(2, 16, 8), repeated(2, 8, 8))
+    with pytest.raises(ValueError, match=rf"is {2 * t}, above the limit of 2\^28"):
+        xops.moe_swiglu(repeated(t, 8), *weights, experts, repeated(t, 2))
+
+
 @pytest.mark.gpu
 def test_the_loss():
     target = repeated(8, dtype=torch.int64)

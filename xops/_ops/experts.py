@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from xops._ops.errors import check_alike, check_beside, check_has_rows, check_indices, check_shape
@@ -22,19 +23,9 @@ from xops._ops.grouped import Sorted
 from xops._ops.library import define_by
 from xops._ops.tensors import Maybe, given, own, widen
 
-INPUTS = (
-    "x",
-    "experts",
-    "scores",
-    "w12",
-    "w3",
-    "b12",
-    "b3",
-    "lora_a12",
-    "lora_b12",
-    "lora_a3",
-    "lora_b3",
-)
+_FACTORS = ("lora_a12", "lora_b12", "lora_a3", "lora_b3")
+INPUTS = ("x", "experts", "scores", "w12", "w3", "b12", "b3", *_FACTORS)
+ID_TYPES = (torch.int32, torch.int64)
 SCHEMA = (
     "Tensor experts, Tensor scores, Tensor w12, Tensor w3, Tensor? b12, Tensor? b3, "
     "Tensor? lora_a12, Tensor? lora_b12, Tensor? lora_a3, Tensor? lora_b3, int activation, "
@@ -59,9 +50,8 @@ class _Layer(NamedTuple):
         return rows.product(dy, given(self.b)) * self.scale
 
     def forward(self, rows: Sorted, x: Tensor) -> Tensor:
-        y = rows.product(
-            x, self.weight.mT, None if self.bias is None else rows.of_expert(self.bias)
-        )
+        bias = None if self.bias is None else rows.of_expert(self.bias)
+        y = rows.product(x, self.weight.mT, bias)
         return y if self.b is None else rows.product(self.u(rows, x), self.b.mT, y)
 
     def backward(self, rows: Sorted, dy: Tensor) -> Tensor:
@@ -69,12 +59,10 @@ class _Layer(NamedTuple):
         return dx if self.a is None else rows.product(self.v(rows, dy), self.a, dx)
 
     def of_one(self, expert: int, x: Tensor) -> Tensor:
-        y = torch.nn.functional.linear(
-            x, self.weight[expert], None if self.bias is None else self.bias[expert]
-        )
-        return (
-            y if self.b is None else y + x @ given(self.a)[expert].T @ self.b[expert].T * self.scale
-        )
+        y = F.linear(x, self.weight[expert], None if self.bias is None else self.bias[expert])
+        if self.a is None:
+            return y
+        return y + F.linear(F.linear(x, self.a[expert]), given(self.b)[expert]) * self.scale
 
     def multiplies(self) -> int:
         """For each row."""
@@ -136,7 +124,7 @@ class Forward(_Experts):
         optional = {name: getattr(self, name) for name in INPUTS[5:]}
         check_alike({"x": x, "w12": self.w12, "w3": self.w3}, optional)
         check_has_rows(x)
-        check_indices("x", x, "experts", self.experts, (torch.int32, torch.int64))
+        check_indices("x", x, "experts", self.experts, ID_TYPES)
         check_beside("x", x, {"scores": self.scores})
         check_shape("experts", self.experts, "[..., K], as x", *x.shape[:-1], None)
         check_shape("scores", self.scores, "as experts", *self.experts.shape)
@@ -156,14 +144,8 @@ class Forward(_Experts):
             if (a is None) != (b is None):
                 raise ValueError(f"the adapter of w{name} has one factor, expected both")
             check_shape(f"lora_a{name}", a, "[E, rank, inputs]", count, None, inputs)
-            check_shape(
-                f"lora_b{name}",
-                b,
-                "[E, outputs, rank]",
-                count,
-                outputs,
-                None if a is None else a.shape[1],
-            )
+            rank = None if a is None else a.shape[1]
+            check_shape(f"lora_b{name}", b, "[E, outputs, rank]", count, outputs, rank)
 
     def _y_shape(self) -> tuple[int, ...]:
         return *self.x.shape[:-1], self.down.weight.shape[1]
@@ -178,9 +160,8 @@ class Forward(_Experts):
             x = self.x.where(is_used := chosen.any(-1, keepdim=True), 0)
             halves = self.gate.split(self.gate_up.of_one(expert, x))
             result = self.down.of_one(expert, self.gate.multiply(*self.gate.clamp(*halves)))
-            y = y + widen(result.where(is_used, 0)) * self.scores.where(chosen, 0).sum(
-                -1, keepdim=True
-            )
+            score = self.scores.where(chosen, 0).sum(-1, keepdim=True)
+            y = y + widen(result.where(is_used, 0)) * score
         return y.to(result.dtype)
 
     def reference(self) -> list[Tensor]:

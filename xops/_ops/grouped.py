@@ -9,15 +9,9 @@ from torch import Tensor
 from xops._ops.tensors import Maybe, as_matrix, widen
 
 
-def require_no_negative(experts: Tensor) -> None:
-    torch._assert_async((experts >= 0).all(), "xops: experts holds a negative id")
-
-
 def _has_grouped_kernel(rows: Tensor) -> bool:
-    return rows.dtype == torch.bfloat16 and torch.cuda.get_device_capability(rows.device)[0] in (
-        9,
-        10,
-    )
+    generation, _ = torch.cuda.get_device_capability(rows.device)
+    return rows.dtype == torch.bfloat16 and generation in (9, 10)
 
 
 def _suits_grouped_mm(*operands: Tensor) -> bool:
@@ -45,7 +39,7 @@ class Sorted:
     """A row for each of each token's choices. The skipped ones come last, and are undefined."""
 
     def __init__(self, experts: Tensor, count: int) -> None:
-        require_no_negative(experts)
+        torch._assert_async((experts >= 0).all(), "xops: experts holds a negative id")
         self.count, self.choices = count, as_matrix(experts)
         self.experts, self.order = self.choices.flatten().sort(stable=True)
         every = torch.arange(count, dtype=experts.dtype, device=experts.device)

@@ -10,7 +10,7 @@ from xops._ops import experts as ops
 from xops._ops.activation import SILU
 from xops._ops.expert_gate import Gate
 from xops._ops.tensors import Maybe
-from xops.functional.autocast import autocast_dtype, cast_all, were_cast
+from xops.functional.autocast import autocast_dtype, cast_all, product_dtype, were_cast
 from xops.functional.entry import applying, differentiable, refuse_double_backward
 from xops.functional.saving import claim_saved, owns_saved, spread
 
@@ -48,19 +48,44 @@ class _Experts(torch.autograd.Function):
         return spread(op(*inputs, *ctx.settings, dy, saved, wanted, ctx.in_float), wanted)
 
 
+def _are_ids(experts: Any, w12: Tensor) -> bool:
+    return (
+        isinstance(experts, Tensor)
+        and experts.dtype in ops.ID_TYPES
+        and experts.device == w12.device
+    )
+
+
+def _with_chosen_experts(args: Sequence[Any]) -> Sequence[Any]:
+    """The arguments with an expert for each choice, if autocast then has less to cast."""
+    x, experts, scores, *parameters = tensors = args[:_TENSORS]
+    w12 = parameters[0]
+    is_cast = isinstance(w12, Tensor) and w12.dim() == 3 and product_dtype(w12) != w12.dtype
+    if not (is_cast and _are_ids(experts, w12) and 0 < 2 * experts.numel() < w12.shape[0]):
+        return tensors
+    count, choices = w12.shape[0], experts.numel()
+    if not all(
+        one is None or (isinstance(one, Tensor) and one.shape[:1] == (count,)) for one in parameters
+    ):
+        return tensors  # for the op to refuse
+    chosen = experts.flatten().clamp(0, count - 1)
+    own = torch.arange(choices, dtype=experts.dtype, device=experts.device).view(experts.shape)
+    # An id that is negative or skipped still is.
+    experts = own.where((experts >= 0) & (experts < count), experts)
+    return x, experts, scores, *(one if one is None else one[chosen] for one in parameters)
+
+
 def _inference(*args: Any) -> Any:
-    return ops.forward(*_autocast(args[:_TENSORS]), *args[_TENSORS:-1], False)[0]
+    inputs = _autocast(_with_chosen_experts(args)) if autocast_dtype(args[0]) else args[:_TENSORS]
+    return ops.forward(*inputs, *args[_TENSORS:-1], False)[0]
 
 
-def _plain(*args: Any) -> Tensor:
-    dtype = autocast_dtype(args[0])
-    values = [
-        value.to(dtype)
-        if dtype and name not in ("experts", "scores") and value is not None
-        else value
-        for name, value in zip(ops.INPUTS, args, strict=False)
-    ]
-    return ops.Forward(*values, *args[_TENSORS:]).plain()
+def _plain(x: Tensor, experts: Tensor, scores: Tensor, *others: Any) -> Tensor:
+    def cast(value: Any) -> Any:
+        is_float = isinstance(value, Tensor) and value.is_floating_point()
+        return value.to(product_dtype(value)) if is_float else value
+
+    return ops.Forward(cast(x), experts, scores, *map(cast, others)).plain()
 
 
 routed_experts = differentiable(
