@@ -313,8 +313,11 @@ def test_adapters_that_come_after_patching():
 
 def test_a_loss_curve_follows_the_unpatched_one():
     model, inputs = build("qwen3_moe"), batch_for("qwen3_moe")
-    curves = []
-    for one in (patched(model), model):
+    for name, parameter in model.named_parameters():
+        if ".experts." in name:  # as initialised, they add too little to show
+            torch.nn.init.normal_(parameter, std=0.1)
+    twin, curves = patched(model), []
+    for one in (twin, model):
         one.gradient_checkpointing_enable()
         optimizer, losses = torch.optim.SGD(one.parameters(), 0.05), []
         for _ in range(20):
@@ -323,5 +326,6 @@ def test_a_loss_curve_follows_the_unpatched_one():
             optimizer.step()
             optimizer.zero_grad()
         curves.append(torch.stack(losses).detach())
+    assert outcomes(twin) == {None}
     assert curves[0][-1] < 0.9 * curves[0][0]
     torch.testing.assert_close(*curves, rtol=1e-3, atol=0)
