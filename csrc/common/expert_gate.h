@@ -13,6 +13,7 @@ struct ExpertGate {
   Activation activation;
   float limit, slope, up_offset;
   bool interleaved;  // gate and up take turns by column, and are not the two halves of a row
+  bool limit_has_gradient = false;  // for a value that is exactly on it
 
   // Whether it is a gemm::Gate.
   bool is_plain() const {

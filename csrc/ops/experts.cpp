@@ -165,7 +165,7 @@ Tensors backward(OptionalTensor x, Tensor experts, Tensor scores, Tensor w12, Te
                  OptionalTensor b12, OptionalTensor b3, OptionalTensor lora_a12,
                  OptionalTensor lora_b12, OptionalTensor lora_a3, OptionalTensor lora_b3,
                  int64_t activation, Floats settings, bool interleaved, bool transposed, Tensor dy,
-                 OptionalTensor saved, Flags wanted, Flags in_float) {
+                 OptionalTensor saved, Flags wanted, Flags in_float, bool limit_has_gradient) {
   const Arguments arguments{dy,
                             experts,
                             scores,
@@ -178,7 +178,8 @@ Tensors backward(OptionalTensor x, Tensor experts, Tensor scores, Tensor w12, Te
   if (!arguments.suit_the_kernels() || tier_for(dy) != Tier::kHopper) {
     return run_reference<Tensors>("experts_backward", x, experts, scores, w12, w3, b12, b3,
                                   lora_a12, lora_b12, lora_a3, lora_b3, activation, settings,
-                                  interleaved, transposed, dy, saved, wanted, in_float);
+                                  interleaved, transposed, dy, saved, wanted, in_float,
+                                  limit_has_gradient);
   }
   XOPS_REQUIRE(dy.size(-1) == arguments.outputs(w3));
   const Sizes x_sizes = with_width(dy, arguments.inputs(w12));
@@ -186,7 +187,8 @@ Tensors backward(OptionalTensor x, Tensor experts, Tensor scores, Tensor w12, Te
   require_like("saved", dy, saved, {experts.numel(), arguments.outputs(w12)});
   Call call(dy);
   Unpacker unpacker(call, arguments, {std::move(wanted), std::move(in_float)});
-  const Experts layer = unpacker.experts();
+  Experts layer = unpacker.experts();
+  layer.gate.limit_has_gradient = limit_has_gradient;
   experts_backward(call.queue, layer,
                    {.dy = call.view(dy),
                     .x = call.view(x),

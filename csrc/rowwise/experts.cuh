@@ -42,7 +42,12 @@ __device__ __forceinline__ float score_of(const Choices& choices, int choice) {
   return score;
 }
 
-// A NaN passes the clamps, and a value on a limit has a gradient, as in PyTorch.
+__device__ __forceinline__ bool has_gradient(const ExpertGate& form, float value) {
+  return form.limit == INFINITY || value < form.limit ||
+         (form.limit_has_gradient && value == form.limit);
+}
+
+// A NaN passes the clamps and gets no gradient, as in PyTorch.
 template <class T, class Act>
 __device__ __forceinline__ GatedGrad clamped_gate(const ExpertGate& form, float dhidden, float gate,
                                                   float up) {
@@ -50,8 +55,8 @@ __device__ __forceinline__ GatedGrad clamped_gate(const ExpertGate& form, float 
   const Activated a = Act::template at<T>(form.slope * (gate_is_cut ? form.limit : gate));
   const float value = a.value * (1 / form.slope);
   const float factor = (up_is_cut ? copysignf(form.limit, up) : up) + form.up_offset;
-  return {gate_is_cut ? 0 : dhidden * factor * a.slope, up_is_cut ? 0 : dhidden * value,
-          value * factor};
+  return {has_gradient(form, gate) ? dhidden * factor * a.slope : 0,
+          has_gradient(form, fabsf(up)) ? dhidden * value : 0, value * factor};
 }
 
 }  // namespace xops::rowwise

@@ -193,6 +193,18 @@ def test_a_token_reaches_only_its_own_experts(device):
         assert grad.isnan().flatten(1).any(1).tolist() == [False, False, True, False, False]
 
 
+@pytest.mark.parametrize("has_gradient", [False, True])
+@on_cpu_and_hopper
+def test_a_value_on_the_limit_follows_either_rule_of_torch(place, has_gradient):
+    case = Routed(GATES["clamped"])
+    inputs = case.inputs(place, trained=("b12",))
+    inputs["w12"].zero_()
+    inputs["b12"].detach().fill_(case.gate.limit)
+    with mock.patch("xops.functional.experts.LIMIT_HAS_GRADIENT", has_gradient):
+        _, db12 = step(case.fused, inputs)
+    assert [bool(half.any()) for half in db12.chunk(2, 1)] == [has_gradient] * 2
+
+
 def test_a_score_of_zero_has_a_gradient(device):
     inputs = PLAIN.inputs(device)
     inputs["scores"].detach()[::2] = 0

@@ -150,7 +150,7 @@ def test_experts(device, case, saves):
     torch.library.opcheck(ops.experts_forward, (*args, saves))
     y, saved, *_ = *ops.experts_forward(*args, saves), None
     wanted = [name in inputs and name != "experts" for name in EXPERT_INPUTS]
-    args = (*args, y, saved, wanted, [saves, False, False, saves, False, saves])
+    args = (*args, y, saved, wanted, [saves, False, False, saves, False, saves], True)
     torch.library.opcheck(ops.experts_backward, args)
     torch.library.opcheck(
         ops.experts_backward_, args, test_utils=("test_schema", "test_faketensor")

@@ -10,6 +10,20 @@ from xops._ops.activation import activate, gated_grads
 from xops._ops.tensors import widen
 
 
+def _limit_has_gradient() -> bool:
+    """Whether a value exactly on a clamp's limit has one, which differs between releases of torch.
+
+    Autograd's engine stays out of it, since a process that has run that cannot fork.
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        value = torch.ones((), device="cpu", requires_grad=True)
+        backward: Any = value.clamp(max=1).grad_fn
+        return bool(backward(value.detach()))
+
+
+LIMIT_HAS_GRADIENT = _limit_has_gradient()
+
+
 class Gate(NamedTuple):
     """act(slope * gate) / slope * (up + up_offset), once gate and |up| are at most the limit."""
 
@@ -42,18 +56,26 @@ class Gate(NamedTuple):
             return torch.ops.xops.gated_mul_forward(both, None, self.activation)
         return self.multiply(*map(widen, self.clamp(*self.split(both))))
 
-    def backward(self, dhidden: Tensor, scores: Tensor, both: Tensor) -> Any:
+    def backward(
+        self, dhidden: Tensor, scores: Tensor, both: Tensor, limit_has_gradient: bool
+    ) -> Any:
         if self.is_plain():
-            dhidden = dhidden.mul_(scores)
+            dhidden = dhidden.mul_(scores).to(both.dtype)
             return torch.ops.xops.gated_mul_backward(
                 dhidden, both, None, self.activation, True, False
             )[0]
-        halves, result = self.split(both), torch.empty_like(both)
-        gate, up = clamped = self.clamp(*halves)
-        wide = self.slope * widen(gate), widen(up) + self.up_offset
-        dgate, dup = gated_grads(widen(dhidden) * scores, *wide, self.activation)
-        for to, grad, before, after in zip(
-            self.split(result), (dgate, dup / self.slope), halves, clamped, strict=True
-        ):
-            to.copy_(grad).masked_fill_((before - after).abs() > 0, 0)
+        gate, up = self.split(both)
+        low_gate, low_up = map(widen, self.clamp(gate, up))
+        dgate, dup = gated_grads(
+            widen(dhidden) * scores, self.slope * low_gate, low_up + self.up_offset, self.activation
+        )
+        if self.limit:
+            is_within = torch.le if limit_has_gradient else torch.lt
+            dgate, dup = (
+                dgate.where(is_within(gate, self.limit), 0),
+                dup.where(is_within(up.abs(), self.limit), 0),
+            )
+        result = torch.empty_like(both)
+        for half, grad in zip(self.split(result), (dgate, dup / self.slope), strict=True):
+            half.copy_(grad)
         return result

@@ -50,13 +50,12 @@ class _Layer(NamedTuple):
         return rows.product(dy, given(self.b)) * self.scale
 
     def forward(self, rows: Sorted, x: Tensor) -> Tensor:
-        bias = None if self.bias is None else rows.of_expert(self.bias)
-        y = rows.product(x, self.weight.mT, bias)
-        return y if self.b is None else rows.product(self.u(rows, x), self.b.mT, y)
+        y = rows.product(x, self.weight.mT, self.bias)
+        return y if self.b is None else y.add_(rows.product(self.u(rows, x), self.b.mT))
 
-    def backward(self, rows: Sorted, dy: Tensor) -> Tensor:
-        dx = rows.product(dy, self.weight)
-        return dx if self.a is None else rows.product(self.v(rows, dy), self.a, dx)
+    def backward(self, rows: Sorted, dy: Tensor, unrounded: bool = False) -> Tensor:
+        dx = (rows.unrounded_product if unrounded else rows.product)(dy, self.weight)
+        return dx if self.a is None else dx.add_(rows.product(self.v(rows, dy), self.a))
 
     def of_one(self, expert: int, x: Tensor) -> Tensor:
         y = F.linear(x, self.weight[expert], None if self.bias is None else self.bias[expert])
@@ -169,7 +168,7 @@ class Forward(_Experts):
         both = self.gate_up.forward(rows, rows.spread(self.x))
         results = rows.unsort(self.down.forward(rows, self.gate.forward(both).to(both.dtype)))
         scores = self.scores.where(self.experts < rows.count, 0).reshape(*rows.choices.shape, 1)
-        y = own((results * scores).sum(1).to(self.x.dtype), self._y_shape())
+        y = own((results * widen(scores)).sum(1).to(self.x.dtype), self._y_shape())
         return [y, both] if self.saves else [y]
 
     def fake(self) -> list[Tensor]:
@@ -203,6 +202,7 @@ class _Backward(_Experts):
     saved: Maybe
     wanted: Sequence[bool]
     in_float: Sequence[bool]
+    limit_has_gradient: bool
 
     def _wanted(self) -> list[str]:
         return [name for name, wants in zip(INPUTS, self.wanted, strict=False) if wants]
@@ -237,20 +237,23 @@ class _Backward(_Experts):
         needs, wanted, down = Needs.of(self.wanted), self._wanted(), self.down
         dy, scores = rows.spread(self.dy), rows.sort(self.scores)
         if "b3" in wanted:
-            grads["b3"] = rows.sums(widen(dy) * scores)
+            grads["b3"] = rows.sums(widen(dy) * scores, dy.itemsize == 2)
         if not needs.gate_up:
             return None
         hidden = self.gate.forward(widen(both))
         grads |= self._parameter_gradients(rows, down, dy, (hidden * scores).to(dy.dtype))
         if not needs.dhidden:
             return None
-        dhidden = down.backward(rows, dy)
+        # The gradient of scores that are wider than dy would show this product's rounding.
+        dhidden = down.backward(rows, dy, "scores" in wanted and scores.itemsize > dy.itemsize)
         if "scores" in wanted:
             sums = (dhidden * hidden).sum(1, keepdim=True)
             if down.bias is not None:
                 sums += (widen(dy) * rows.of_expert(down.bias)).sum(1, keepdim=True)
             grads["scores"] = rows.unsort(sums)
-        return self.gate.backward(dhidden, scores, both) if needs.dgate_up else None
+        if not needs.dgate_up:
+            return None
+        return self.gate.backward(dhidden, scores, both, self.limit_has_gradient)
 
     def reference(self) -> list[Tensor]:
         rows, needs, wanted, both = self._sort(), Needs.of(self.wanted), self._wanted(), self.saved
@@ -261,7 +264,7 @@ class _Backward(_Experts):
         if "x" in wanted:
             grads["x"] = rows.unsort(self.gate_up.backward(rows, dboth)).sum(1)
         if "b12" in wanted:
-            grads["b12"] = rows.sums(dboth)
+            grads["b12"] = rows.sums(dboth, dboth.itemsize == 2)
         if needs.x:
             grads |= self._parameter_gradients(
                 rows, self.gate_up, dboth, rows.spread(given(self.x))
@@ -290,7 +293,7 @@ backward, backward_overwriting = (
     define_by(
         _Backward,
         f"{name}(Tensor? x, {SCHEMA}, Tensor dy, {saved}? saved, bool[] wanted, "
-        "bool[] in_float) -> Tensor[]",
+        "bool[] in_float, bool limit_has_gradient) -> Tensor[]",
     )
     for name, saved in (("experts_backward", "Tensor"), ("experts_backward_", "Tensor(a!)"))
 )

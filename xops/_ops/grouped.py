@@ -4,9 +4,10 @@ import functools
 import itertools
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from xops._ops.tensors import Maybe, as_matrix, widen
+from xops._ops.tensors import Maybe, as_matrix, given, widen
 
 
 def _has_grouped_kernel(rows: Tensor) -> bool:
@@ -33,6 +34,14 @@ def _suits_grouped_mm(*operands: Tensor) -> bool:
         one.device.type in ("cpu", "cuda") and one.itemsize <= 4 and one.numel() and is_aligned(one)
         for one in operands
     )
+
+
+def _unrounded_mm(a: Tensor, b: Tensor) -> Tensor:
+    if not a.is_cuda or a.itemsize > 2:
+        return widen(a) @ widen(b)
+    if a.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
+        return widen(a @ b)  # PyTorch then refuses a result in fp32
+    return torch.mm(a, b, torch.float32)
 
 
 class Sorted:
@@ -70,36 +79,56 @@ class Sorted:
         """For each row, its expert's part of an [E, ...] tensor."""
         return table.index_select(0, self.experts.clamp(max=self.count - 1))
 
-    def product(self, rows: Tensor, matrices: Tensor, added: Maybe = None) -> Tensor:
-        """Each row times its expert's matrix."""
+    def product(self, rows: Tensor, matrices: Tensor, biases: Maybe = None) -> Tensor:
+        """Each row times its expert's matrix, plus its expert's bias."""
         suits = _suits_grouped_mm(rows, matrices) and matrices.shape[2] * rows.itemsize % 16 == 0
-        # Without a kernel for groups, PyTorch waits for the offsets and loops over the experts. For
-        # few rows it is quicker to copy each one's matrix, and a CUDA graph cannot wait at all.
-        waits = rows.is_cuda and not (suits and _has_grouped_kernel(rows))
-        if waits and (len(rows) <= self.count or torch.cuda.is_current_stream_capturing()):
-            result = torch.bmm(rows[:, None], self.of_expert(matrices))[:, 0]
-        elif suits:
-            result = torch._grouped_mm(rows, matrices, self.ends)
-        else:
-            pairs = zip(self._slices, matrices.unbind(), strict=True)
-            unused = rows.new_zeros(len(rows) - self._slices[-1].stop, matrices.shape[2])
-            result = torch.cat([*(rows[own] @ matrix for own, matrix in pairs), unused])
-        return result if added is None else result.add_(added)
+        # Without a kernel for groups, PyTorch waits for the offsets and loops over the experts.
+        loops = not (suits and rows.is_cuda and _has_grouped_kernel(rows))
+        if loops and rows.is_cuda and self._prefers_copies():
+            return self._product_of_copies(rows[:, None], matrices, biases)[:, 0]
+        if suits and biases is None:
+            return torch._grouped_mm(rows, matrices, self.ends)
+        if not loops:
+            return torch._grouped_mm(rows, matrices, self.ends).add_(self.of_expert(given(biases)))
+        # A loop of our own adds the bias before it rounds.
+        own_biases = [None] * self.count if biases is None else biases.unbind()
+        each = zip(self._slices, matrices.unbind(), own_biases, strict=True)
+        return self._joined([F.linear(rows[own], matrix.T, bias) for own, matrix, bias in each])
+
+    def _prefers_copies(self) -> bool:
+        """For few rows it is quicker to copy each one's matrix, and a CUDA graph cannot wait."""
+        return len(self.order) <= self.count or torch.cuda.is_current_stream_capturing()
+
+    def _product_of_copies(self, rows: Tensor, matrices: Tensor, biases: Maybe) -> Tensor:
+        if biases is None:
+            return torch.bmm(rows, self.of_expert(matrices))
+        return torch.baddbmm(self.of_expert(biases)[:, None], rows, self.of_expert(matrices))
+
+    def unrounded_product(self, rows: Tensor, matrices: Tensor) -> Tensor:
+        """In fp32 or wider. PyTorch's kernel for groups, which does not wait, still rounds."""
+        if rows.is_cuda and _has_grouped_kernel(rows):
+            return widen(self.product(rows, matrices))
+        pairs = zip(self._slices, matrices.unbind(), strict=True)
+        return self._joined([_unrounded_mm(rows[own], matrix) for own, matrix in pairs])
+
+    def _joined(self, parts: list[Tensor]) -> Tensor:
+        """Each expert's rows, and zeros for the skipped choices."""
+        skipped = len(self.order) - self._slices[-1].stop
+        return torch.cat([*parts, parts[0].new_zeros(skipped, parts[0].shape[1])])
 
     def outer_product(self, left: Tensor, right: Tensor, in_float: bool) -> Tensor:
         """For each expert, the transpose of its rows of `left` times those of `right`."""
-        if in_float and left.is_cuda and left.itemsize == 2:
-            return torch.stack(
-                [torch.mm(left[own].T, right[own], torch.float32) for own in self._slices]
-            )
         if in_float:
-            left, right = widen(left), widen(right)
+            return torch.stack([_unrounded_mm(left[own].T, right[own]) for own in self._slices])
         if _suits_grouped_mm(left, right) and min(left.stride(0), right.stride(0)) > 1:
             return torch._grouped_mm(left.T, right, self.ends)
         return torch.stack([left[own].T @ right[own] for own in self._slices])
 
-    def sums(self, rows: Tensor) -> Tensor:
-        """Of each expert's rows, in a fixed order."""
-        offsets = torch.nn.functional.pad(self.ends, (1, 0))
+    def sums(self, rows: Tensor, is_16_bit: bool) -> Tensor:
+        """Of each expert's rows. `is_16_bit` says that they come from 16-bit values."""
+        if not (rows.is_cuda and is_16_bit):
+            return torch.stack([widen(rows[own]).sum(0) for own in self._slices])
+        # This does not wait for the offsets, but adds one row at a time, which costs a few digits.
+        offsets = F.pad(self.ends, (1, 0))
         sums: Tensor = torch.segment_reduce(widen(rows), "sum", offsets=offsets, unsafe=True)
         return sums

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from xops._ops import experts as ops
 from xops._ops.activation import SILU
-from xops._ops.expert_gate import Gate
+from xops._ops.expert_gate import LIMIT_HAS_GRADIENT, Gate
 from xops._ops.tensors import Maybe
 from xops.functional.autocast import autocast_dtype, cast_all, product_dtype, were_cast
 from xops.functional.entry import applying, differentiable, refuse_double_backward
@@ -45,7 +45,8 @@ class _Experts(torch.autograd.Function):
         refuse_double_backward()
         (saved, *inputs), wanted = ctx.saved_tensors, ctx.needs_input_grad
         op = ops.backward_overwriting if claim_saved(ctx) else ops.backward
-        return spread(op(*inputs, *ctx.settings, dy, saved, wanted, ctx.in_float), wanted)
+        grads = op(*inputs, *ctx.settings, dy, saved, wanted, ctx.in_float, LIMIT_HAS_GRADIENT)
+        return spread(grads, wanted)
 
 
 def _are_ids(experts: Any, w12: Tensor) -> bool:
