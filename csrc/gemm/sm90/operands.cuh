@@ -152,7 +152,7 @@ struct Operands {
   TiledOperand<Config::kN, kTerms, Weights, Config::kGrouped> b;
   std::conditional_t<kMasksTerm, TermMasks, Mask> masks;
   int terms;
-  [[no_unique_address]] std::conditional_t<Config::kGrouped, Groups, std::monostate> groups;
+  std::conditional_t<Config::kGrouped, Groups, std::monostate> groups;
 
   // The next term, unless it is absent. The masks are set before the first.
   void add(const Term& term, Setup& setup) {
