@@ -37,6 +37,18 @@ struct KernelParams {
   }
 };
 
+// nvcc can lay out a struct otherwise for the device than for the host, which static_assert does
+// not see. Where the two agree, the optimiser drops this text, and else ptxas refuses it.
+template <class Params>
+__device__ __forceinline__ void require_hosts_layout(const Params& params) {
+#ifdef XOPS_CHECK_LAYOUT
+#pragma nv_diag_suppress 1427  // offsetof in a class whose bases have members
+  const auto* start = reinterpret_cast<const char*>(&params);
+  if (reinterpret_cast<const char*>(params.maps) - start != offsetof(Params, maps))
+    asm volatile("the_parameters_have_another_layout_on_the_host;");
+#endif
+}
+
 // For a value that all lanes have. After a shuffle, the compiler keeps it in a uniform register.
 template <class Value>
 __device__ __forceinline__ Value uniform(Value value) {
@@ -97,6 +109,7 @@ template <class T, class Config, class Epilogue>
 __global__ void __launch_bounds__(kThreads, 1)
     gemm_kernel(const __grid_constant__ KernelParams<Epilogue> params) {
   using Storage = SharedStorage<Config, Epilogue::kStagingBytes>;
+  require_hosts_layout(params);
   extern __shared__ __align__(1024) char shared_memory[];
   // The compiler would take the warp's index for divergent, and derive the address anew in each lap
   // of each loop.
