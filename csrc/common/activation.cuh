@@ -90,10 +90,11 @@ struct GeluTanh {
 };
 
 // The activations that one GEMM kernel has. with() calls f with the one that a launch names.
-struct OnlySilu {
+template <class Act>
+struct Only {
   template <class F>
   static __device__ __forceinline__ void with(Activation, F&& f) {
-    f(Silu{});
+    f(Act{});
   }
 };
 

@@ -19,6 +19,7 @@ const char* name_of(Part part) {
     case Part::kGateGrad: return "a gate's gradient";
     case Part::kSilu: return "SiLU";
     case Part::kGelu: return "GELU";
+    case Part::kGeluTanh: return "GELU's approximation by tanh";
     case Part::kSoftmax: return "a softmax";
     case Part::kStatistics: return "its statistics";
     case Part::kTilt: return "its tilt";
@@ -36,8 +37,9 @@ Part part_of(Activation activation) {
     case Activation::kSilu:
       return Part::kSilu;
     case Activation::kGelu:
-    case Activation::kGeluTanh:
       return Part::kGelu;
+    case Activation::kGeluTanh:
+      return Part::kGeluTanh;
   }
   return Part::kMalformed;
 }

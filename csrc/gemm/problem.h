@@ -154,6 +154,7 @@ enum class Part {
   kGateGrad,
   kSilu,
   kGelu,
+  kGeluTanh,
   kSoftmax,
   kStatistics,
   kTilt,

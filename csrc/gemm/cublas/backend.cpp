@@ -120,8 +120,8 @@ class Cublas final : public Backend {
     if (parts.has(kBias) && parts.has(kFloatResult)) return false;
     return parts.match({}, {kMoreTerms, kLora, kLoraDropout, kDropout, kOperandSums, kBias,
                             kResidual, kFloatResult, kAccumulate}) ||
-           parts.match({kGate}, {kSilu, kGelu, kLora, kBias}) ||
-           parts.match({kGateGrad}, {kSilu, kGelu, kLora, kLoraDropout}) ||
+           parts.match({kGate}, {kSilu, kGelu, kGeluTanh, kLora, kBias}) ||
+           parts.match({kGateGrad}, {kSilu, kGelu, kGeluTanh, kLora, kLoraDropout}) ||
            parts.match({kDynamicExtent}, {kBias, kFloatResult, kAccumulate, kAccumulateIn16Bits});
   }
 

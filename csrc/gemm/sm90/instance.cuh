@@ -16,11 +16,24 @@ namespace xops::gemm {
 
 static_assert(XOPS_ROWS == kTable.size(), "setup.py has miscounted the rows of the table");
 
+template <size_t Row>
+auto choose_activations() {
+  constexpr Parts kParts = kTable[Row].required;
+  if constexpr (kParts.has(Part::kSilu))
+    return Only<Silu>{};
+  else if constexpr (kParts.has(Part::kGelu))
+    return Only<Gelu>{};
+  else if constexpr (kParts.has(Part::kGeluTanh))
+    return Only<GeluTanh>{};
+  else
+    return EitherGelu{};
+}
+
 template <size_t Row, class T, class Config>
 auto choose_epilogue() {
   constexpr Kind kKind = ungrouped(kTable[Row].kind);
   constexpr Parts kParts = kTable[Row].required;
-  using Act = std::conditional_t<kParts.has(Part::kSilu), OnlySilu, EitherGelu>;
+  using Act = decltype(choose_activations<Row>());
   if constexpr (is_plain(kKind)) {
     return std::type_identity<
         LinearEpilogue<T, Config, kKind == Kind::kDynamic, kParts.has(Part::kResidual)>>{};

@@ -26,8 +26,10 @@ inline constexpr auto kTable = [] {
       {Kind::kLinear, {kResidual}, {kLora, kBias}},
       {Kind::kGateUp, {kGate, kSilu}, {kLora, kBias}},
       {Kind::kGateUp, {kGate, kGelu}, {kLora, kBias}},
+      {Kind::kGateUp, {kGate, kGeluTanh}, {kLora, kBias}},
       {Kind::kGateUpGrad, {kGateGrad, kSilu}, {kLora, kLoraDropout}},
-      {Kind::kGateUpGrad, {kGateGrad, kGelu}, {kLora, kLoraDropout}},
+      // The GELUs share this rolled epilogue. In the forward's unrolled one, that costs a tenth.
+      {Kind::kGateUpGrad, {kGateGrad}, {kGelu, kGeluTanh, kLora, kLoraDropout}},
       {Kind::kDynamic, {kDynamicExtent}, {kBias, kFloatResult, kAccumulate, kAccumulateIn16Bits}},
       {Kind::kSoftmax, {kDynamicExtent, kSoftmax}, {kBias}},
       {Kind::kSoftmax, {kDynamicExtent, kSoftmax, kStatistics}, {kBias}},
@@ -36,8 +38,9 @@ inline constexpr auto kTable = [] {
       {Kind::kGroupedLinear, {kGroups}, {kLora, kBias, kFloatResult, kAccumulate}},
       {Kind::kGroupedGateUp, {kGroups, kGate, kSilu}, {kLora, kBias}},
       {Kind::kGroupedGateUp, {kGroups, kGate, kGelu}, {kLora, kBias}},
+      {Kind::kGroupedGateUp, {kGroups, kGate, kGeluTanh}, {kLora, kBias}},
       {Kind::kGroupedGateUpGrad, {kGroups, kGateGrad, kSilu}, {kLora}},
-      {Kind::kGroupedGateUpGrad, {kGroups, kGateGrad, kGelu}, {kLora}},
+      {Kind::kGroupedGateUpGrad, {kGroups, kGateGrad}, {kGelu, kGeluTanh, kLora}},
   });
 }();
 
