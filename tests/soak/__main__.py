@@ -29,10 +29,13 @@ def main():
             print(f"reached case {seed}", flush=True)
         if arena:
             arena.check_guards()
+            # cuBLAS keeps workspaces from its first use on each thread, whenever that comes.
+            torch._C._cuda_clearCublasWorkspaces()
             arena.rewind()
             live_counts.append(len(arena.live))
-    # cuBLAS allocates its workspaces during the first cases.
     leaked = live_counts[-1] - live_counts[len(live_counts) // 2] if arena else 0
+    if arena and leaked:
+        print("bytes still allocated:", [end - start for start, end in arena.spans])
     memory = f", {leaked} leaks, guard bands intact" if arena else " on the CPU"
     print(f"{args.cases} cases, {failures} mismatches{memory}", flush=True)
     # Leaves at once: at a normal exit, PyTorch frees memory after the arena's callbacks are gone.

@@ -96,6 +96,11 @@ def _draw_experts(seed, device):
 
     t, *widths = _fit(draws, t, widths, ELEMENTS[device] // count)
     d, h, o = (-(-width // 8) * 8 for width in widths)
+    # With few tokens and many draws, the weights alone could fill the arena.
+    each = draws(t, d, h, o) * (
+        (2 * h + ranks[0]) * (d + ranks[0]) + (o + ranks[1]) * (h + ranks[1])
+    )
+    count = max(k, min(count, 2 * ELEMENTS["cuda"] // each))
     dtype, autocast = draw.choice(
         ((torch.bfloat16, None), (torch.float16, None), (torch.float32, torch.bfloat16))
     )
