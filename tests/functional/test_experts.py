@@ -362,7 +362,7 @@ def test_a_step_runs_only_our_kernels(transposed):
     assert [name for name in names if "xops" not in name] == []
 
 
-@pytest.mark.hopper
-@pytest.mark.parametrize("count", [512, 1024, 1025])
+@pytest.mark.usefixtures("_gpu_tiers")
+@pytest.mark.parametrize("count", [512, 1023, 1024, 1025])
 def test_many_experts(count):
     check_experts("cuda", t=700, d=16, h=16, count=count, k=8)

@@ -9,17 +9,22 @@ from torch import Tensor
 
 from xops._ops.tensors import Maybe, as_matrix, given, widen
 
-
-def _has_grouped_kernel(rows: Tensor) -> bool:
-    generation, _ = torch.cuda.get_device_capability(rows.device)
-    return rows.dtype == torch.bfloat16 and generation in (9, 10)
+_MOST_GROUPS = 1023  # that PyTorch's kernel for groups takes
 
 
-def _suits_grouped_mm(*operands: Tensor) -> bool:
+def _has_grouped_kernel(count: int, rows: Tensor) -> bool:
+    if not rows.is_cuda or rows.dtype != torch.bfloat16 or count > _MOST_GROUPS:
+        return False
+    return torch.cuda.get_device_capability(rows.device)[0] in (9, 10)
+
+
+def _suits_grouped_mm(count: int, *operands: Tensor) -> bool:
     """It takes rows or columns of whole 16 bytes, and leaves undefined gradients in unused rows."""
     if torch.is_grad_enabled() and any(one.requires_grad for one in operands):
         return False
-    if operands[0].is_cuda and torch.cuda.get_device_capability(operands[0].device) < (8, 0):
+    if operands[0].is_cuda and (
+        count > _MOST_GROUPS or torch.cuda.get_device_capability(operands[0].device) < (8, 0)
+    ):
         return False
 
     def is_aligned(one: Tensor) -> bool:
@@ -81,9 +86,12 @@ class Sorted:
 
     def product(self, rows: Tensor, matrices: Tensor, biases: Maybe = None) -> Tensor:
         """Each row times its expert's matrix, plus its expert's bias."""
-        suits = _suits_grouped_mm(rows, matrices) and matrices.shape[2] * rows.itemsize % 16 == 0
+        suits = (
+            _suits_grouped_mm(self.count, rows, matrices)
+            and matrices.shape[2] * rows.itemsize % 16 == 0
+        )
         # Without a kernel for groups, PyTorch waits for the offsets and loops over the experts.
-        loops = not (suits and rows.is_cuda and _has_grouped_kernel(rows))
+        loops = not (suits and _has_grouped_kernel(self.count, rows))
         if loops and rows.is_cuda and self._prefers_copies():
             return self._product_of_copies(rows[:, None], matrices, biases)[:, 0]
         if suits and biases is None:
@@ -106,7 +114,7 @@ class Sorted:
 
     def unrounded_product(self, rows: Tensor, matrices: Tensor) -> Tensor:
         """In fp32 or wider. PyTorch's kernel for groups, which does not wait, still rounds."""
-        if rows.is_cuda and _has_grouped_kernel(rows):
+        if _has_grouped_kernel(self.count, rows):
             return widen(self.product(rows, matrices))
         pairs = zip(self._slices, matrices.unbind(), strict=True)
         return self._joined([_unrounded_mm(rows[own], matrix) for own, matrix in pairs])
@@ -120,7 +128,7 @@ class Sorted:
         """For each expert, the transpose of its rows of `left` times those of `right`."""
         if in_float:
             return torch.stack([_unrounded_mm(left[own].T, right[own]) for own in self._slices])
-        if _suits_grouped_mm(left, right) and min(left.stride(0), right.stride(0)) > 1:
+        if _suits_grouped_mm(self.count, left, right) and min(left.stride(0), right.stride(0)) > 1:
             return torch._grouped_mm(left.T, right, self.ends)
         return torch.stack([left[own].T @ right[own] for own in self._slices])
 
