@@ -9,7 +9,7 @@ bool fits(const Tensors& tensors, const Tensor& first, const Tensor& second) {
   require_like("first", first, first, {});
   require_like("second", first, second, {});
   for (const Tensor& tensor : tensors) require_beside("a tensor", first, tensor, tensor.sizes());
-  return first.scalar_type() == ScalarType::Float &&
+  return type_code(first) == type_code(DType::kFloat32) &&
          std::ranges::all_of(tensors, [](const Tensor& tensor) {
            return tier_for(tensor) != Tier::kReference && tensor.numel() > 0 &&
                   tensor.is_contiguous();

@@ -14,7 +14,7 @@ from xops._ops import cross_entropy as ops
 from xops._ops.cross_entropy import NONE, REDUCTIONS, WEIGHT, WEIGHT_LATER, X
 from xops._ops.errors import check_numbers
 from xops._ops.scale import scale, scale_in_place
-from xops._ops.tensors import Maybe, as_matrix, token_count
+from xops._ops.tensors import Maybe, as_matrix
 from xops.functional.autocast import autocast_inputs, cast_all, is_saved_elsewhere, were_cast
 from xops.functional.entry import applying, differentiable, refuse_double_backward
 from xops.functional.saving import claim_saved, owns_saved, spread
@@ -27,8 +27,8 @@ _holder: Callable[[], Any] = lambda: None  # noqa: E731 (a weak reference, once 
 
 def gradient_flags(ctx: Any, given: Sequence[Any], inputs: Sequence[Any]) -> tuple[int, int]:
     """The ops' `wanted` and `in_float`, from their inputs before and after autocast."""
-    wanted, in_float = ctx.needs_input_grad, were_cast(given, inputs)
-    return sum(compress(ops.FLAGS, wanted)), sum(compress(ops.FLAGS, in_float))
+    in_float = 0 if inputs is given else sum(compress(ops.FLAGS, were_cast(given, inputs)))
+    return sum(compress(ops.FLAGS, ctx.needs_input_grad)), in_float
 
 
 def _postpones_weight_gradient(ctx: Any, x: Tensor, weight: Tensor, in_float: int) -> bool:
@@ -38,13 +38,13 @@ def _postpones_weight_gradient(ctx: Any, x: Tensor, weight: Tensor, in_float: in
     tokens that may vary gives False, so that one graph serves them all.
     """
     global _holder
-    if not isinstance(x, Tensor) or x.dim() == 0:
+    if not isinstance(x, Tensor) or not (shape := x.shape):
         return False  # the op says what is wrong
-    element_bytes = ops.gradient_dtype(x, in_float & WEIGHT).itemsize
+    element_bytes, width = ops.gradient_dtype(x, in_float & WEIGHT).itemsize, shape[-1]
     # Eager saves a log-probability for each token, where the gradient has a row of the weight.
-    if (token_count(x) * max(4, x.itemsize) < x.shape[-1] * element_bytes) is not True:
+    if (x.numel() * max(4, x.itemsize) < width * width * element_bytes) is not True:
         return False
-    if not owns_saved(x) or weight.numel() * element_bytes > SMALL_GRADIENT_BYTES:
+    if not ctx.owns_saved or weight.numel() * element_bytes > SMALL_GRADIENT_BYTES:
         return True
     if (other := _holder()) is not None and not getattr(other, "claimed", True):
         return True
@@ -56,10 +56,10 @@ def plan_gradients(
     ctx: Any, x: Tensor, weight: Tensor, wanted: int, in_float: int
 ) -> tuple[int, int]:
     """For a forward that computes its gradients at once: the op's `wanted` and `in_float`."""
+    ctx.owns_saved, ctx.claimed = owns_saved(x), False
     if wanted & WEIGHT and _postpones_weight_gradient(ctx, x, weight, in_float):
         wanted += WEIGHT_LATER - WEIGHT
     ctx.wanted, ctx.in_float = wanted, in_float
-    ctx.owns_saved, ctx.claimed = owns_saved(x), False
     return wanted, in_float
 
 
