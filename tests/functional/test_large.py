@@ -235,8 +235,9 @@ def test_the_peak_of_a_step_of_experts():
 @pytest.mark.hopper
 def test_experts_with_many_tokens():
     """The sort has several rounds, inference chunks, and the weight's gradient pieces of x."""
-    needs_gigabytes(60)
-    sizes = {"t": 150_001, "d": 2056, "h": 16, "o": 8, "count": 3, "biases": ()}
+    needs_gigabytes(30)
+    # A narrower H or O would take several draws, and each costs some 17 GiB to judge.
+    sizes = {"t": 150_001, "d": 2056, "h": 48, "o": 48, "count": 3, "biases": ()}
     check_experts_in_kernels("cuda", **sizes)
     check_experts_in_kernels("cuda", **sizes, trained=())
 
