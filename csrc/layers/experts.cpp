@@ -36,9 +36,9 @@ class Sorted {
 
   Matrix new_rows(int64_t width) const { return queue_.scratch(count_, width); }
 
-  Matrix spread(const Matrix& tokens) const {
+  Matrix spread(const Matrix& tokens, bool scored = false) const {
     const Matrix rows = new_rows(tokens.cols);
-    queue_.launch(rowwise::spread_tokens, routing, tokens, rows);
+    queue_.launch(rowwise::spread_tokens, routing, tokens, scored, rows);
     return rows;
   }
 
@@ -98,12 +98,8 @@ class Sorted {
     compute(layer.dweight, dy, x);
   }
 
-  // Each expert's sum of dy's rows, each times its factor if there are any.
-  void bias_gradient(const Result& result, const Matrix& dy, const float* factors) const {
-    if (!result) return;
-    const Matrix column = queue_.dense_scratch(count_, 8, queue_.dtype).slice_cols(0, 1);
-    queue_.launch(rowwise::fill_column, factors, column);
-    outer_product(result.name, column, dy, false, queue_.place(result));
+  void bias_gradient(const Result& result, const Matrix& dy, bool scored) const {
+    if (result) queue_.launch(rowwise::sum_by_expert, routing, dy, scored, queue_.place(result));
   }
 
   void gate_kernel(rowwise::ExpertGateArgs args) const {
@@ -146,19 +142,36 @@ void compute_hidden(Queue& queue, const Sorted& sorted, const Experts& experts, 
   queue.release(rows);
 }
 
+// The gradients of the down projection's weight and factors, with the scores on dy.
+void down_gradients_from_scored_dy(Queue& queue, const Sorted& sorted, const Experts& experts,
+                                   const Matrix& dy_of_tokens, const Matrix& gate_up) {
+  const ExpertLinear& down = experts.down;
+  const Matrix dy = sorted.spread(dy_of_tokens, true), hidden = sorted.new_rows(down.weight.cols);
+  const Matrix v = down.da ? sorted.v_of(down, dy) : Matrix{};
+  sorted.gate_kernel({.gate = experts.gate, .gate_up = gate_up, .hidden = hidden});
+  sorted.parameter_gradients(down, dy, v, hidden);
+  for (const Matrix& done : {dy, v, hidden}) queue.release(done);
+}
+
 // Computes the down projection's gradients and the scores', and fills `dgate_up` if it is there.
 void through_down(Queue& queue, const Sorted& sorted, const Experts& experts,
                   const ExpertsBackward& pass, const Matrix& gate_up, const Matrix& dgate_up) {
   const ExpertLinear& down = experts.down;
   const int64_t h = down.weight.cols, count = experts.choices.count();
   const float* scores = sorted.routing.scores;
-  const Matrix dy = sorted.spread(queue.row_operand(pass.dy));
-  const Matrix v = dgate_up || down.da ? sorted.v_of(down, dy) : Matrix{};
+  const Matrix dy_of_tokens = queue.row_operand(pass.dy);
+  // The down projection's gradients come at no cost from the hidden values times their scores. But
+  // in fp16 a small score makes that product underflow, and no loss scale prevents it.
+  const bool scores_hidden = down.needs_input() && queue.dtype != DType::kFloat16;
+  if (down.needs_input() && !scores_hidden)
+    down_gradients_from_scored_dy(queue, sorted, experts, dy_of_tokens, gate_up);
+
+  const Matrix dy = sorted.spread(dy_of_tokens);
+  const Matrix v = dgate_up || (scores_hidden && down.da) ? sorted.v_of(down, dy) : Matrix{};
   const Matrix dscores = pass.dscores ? queue.scratch(1, count, DType::kFloat32) : Matrix{};
   const bool is_fused = dgate_up && experts.gate.is_plain();
   // The hidden values times their scores, which take the place of an unfused dhidden.
-  const Matrix hidden =
-      down.needs_input() || (dgate_up && !is_fused) ? sorted.new_rows(h) : Matrix{};
+  const Matrix hidden = scores_hidden || (dgate_up && !is_fused) ? sorted.new_rows(h) : Matrix{};
 
   if (dgate_up) {
     Gemm product =
@@ -177,7 +190,7 @@ void through_down(Queue& queue, const Sorted& sorted, const Experts& experts,
   if (hidden && !is_fused) {
     sorted.gate_kernel({.gate = experts.gate,
                         .gate_up = gate_up,
-                        .hidden = down.needs_input() ? hidden : Matrix{},
+                        .hidden = scores_hidden ? hidden : Matrix{},
                         .scores = scores,
                         .dhidden = dgate_up ? hidden : Matrix{},
                         .dgate_up = dgate_up,
@@ -193,8 +206,8 @@ void through_down(Queue& queue, const Sorted& sorted, const Experts& experts,
   if (dscores)
     queue.launch(rowwise::unsort, sorted.routing, static_cast<float*>(dscores.data),
                  queue.place(pass.dscores));
-  sorted.bias_gradient(down.dbias, dy, scores);
-  sorted.parameter_gradients(down, dy, v, hidden);
+  sorted.bias_gradient(down.dbias, dy, true);
+  if (scores_hidden) sorted.parameter_gradients(down, dy, v, hidden);
   for (const Matrix& done : {dy, v, hidden}) queue.release(done);
 }
 
@@ -208,7 +221,7 @@ void through_gate_up(Queue& queue, const Sorted& sorted, const ExpertLinear& lay
     queue.launch(rowwise::collect_tokens, sorted.routing, rows, false, queue.place(pass.dx));
     queue.release(rows);
   }
-  sorted.bias_gradient(layer.dbias, dgate_up, nullptr);
+  sorted.bias_gradient(layer.dbias, dgate_up, false);
   if (!layer.needs_input()) return;
   if (layer.a || layer.transposed || 2 * d * dgate_up.rows <= kMostWholeBytes)
     return sorted.parameter_gradients(layer, dgate_up, v, sorted.spread(x));

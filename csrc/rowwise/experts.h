@@ -40,8 +40,8 @@ struct Routing {
 void sort_choices(const Routing& routing, int* counts, const Stream& stream);
 int sort_blocks(int choices);
 
-// Each choice's row gets its token's.
-void spread_tokens(const Routing& routing, const Matrix& tokens, const Matrix& rows,
+// Each choice's row gets its token's. With `scored`, that is multiplied by its score.
+void spread_tokens(const Routing& routing, const Matrix& tokens, bool scored, const Matrix& rows,
                    const Stream& stream);
 
 // Each token gets the sum of its choices' rows, in any dtype. With `scored`, each is multiplied by
@@ -53,8 +53,10 @@ void collect_tokens(const Routing& routing, const Matrix& rows, bool scored, con
 void unsort(const Routing& routing, const float* of_rows, const Matrix& of_choices,
             const Stream& stream);
 
-// A matrix of one column gets the values, or ones if there are none.
-void fill_column(const float* values, const Matrix& column, const Stream& stream);
+// Each expert's row of `sums`, in any dtype, gets the sum of its rows. With `scored`, each is
+// multiplied by its score.
+void sum_by_expert(const Routing& routing, const Matrix& rows, bool scored, const Matrix& sums,
+                   const Stream& stream);
 
 // An ExpertGate, for the gates that no epilogue has. Every matrix but `gate_up` is optional.
 struct ExpertGateArgs {

@@ -1,4 +1,5 @@
-// The kernels that move values between tokens and their choices' rows, and the unfused gate.
+// The kernels that move values between tokens and their choices' rows, each expert's sum of its
+// rows, and the unfused gate.
 #include "rowwise/experts.cuh"
 #include "rowwise/team.cuh"
 
@@ -25,19 +26,29 @@ __device__ __forceinline__ void find_rows(const Routing& routing, int token, int
     rows[i] = first + i < k ? routing.rows[token * k + first + i] : -1;
 }
 
+template <class T>
+__device__ __forceinline__ Vector<T, 8> times(const Vector<T, 8>& values, float factor) {
+  float products[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) products[i] = values[i] * factor;
+  return Vector<T, 8>::of(products);
+}
+
+template <class T>
 __global__ void __launch_bounds__(kThreads) spread_kernel(const MoveParams p) {
   await_previous_kernel();
   if (thread_index() >= p.threads()) return;
   const int width = p.tokens.cols / 8, token = thread_index() / width,
             index = thread_index() % width;
   const int k = p.routing.choices.per_token();
-  const auto values = eight<bf16>(p.tokens, token, index);  // any 16-bit type
+  const auto values = eight<T>(p.tokens, token, index);
   for (int first = 0; first < k; first += kAtOnce) {
     int rows[kAtOnce];
     find_rows(p.routing, token, first, rows);
 #pragma unroll
     for (const int row : rows) {
-      if (row >= 0) eight<bf16>(p.rows, row, index) = values;
+      if (row < 0) continue;
+      eight<T>(p.rows, row, index) = p.scored ? times(values, p.routing.scores[row]) : values;
     }
   }
 }
@@ -84,17 +95,43 @@ __global__ void __launch_bounds__(kThreads) unsort_kernel(const UnsortParams p) 
   });
 }
 
-struct ColumnParams {
-  const float* values;
-  Matrix column;
+// A block has some columns of one expert. A thread has eight of them, in every kSumParts-th row.
+constexpr int kSumColumns = 64, kSumParts = kThreads * 8 / kSumColumns;
+
+struct SumParams {
+  const int* offsets;
+  const float* scores;  // optional
+  Matrix rows, sums;
+
+  XOPS_HOST_DEVICE int blocks_per_expert() const { return ceil_div(sums.cols, kSumColumns); }
 };
 
-__global__ void __launch_bounds__(kThreads) column_kernel(const ColumnParams p) {
+template <class T>
+__global__ void __launch_bounds__(kThreads) expert_sum_kernel(const SumParams p) {
+  __shared__ float parts[kSumParts][kSumColumns];
   await_previous_kernel();
-  if (thread_index() >= p.column.rows) return;
-  with_type(p.column.dtype, [&]<class T>(T) {
-    *p.column.at<T>(thread_index(), 0) = from_float<T>(p.values ? p.values[thread_index()] : 1);
-  });
+  const int expert = blockIdx.x / p.blocks_per_expert();
+  const int first_column = blockIdx.x % p.blocks_per_expert() * kSumColumns;
+  const int part = threadIdx.x * 8 / kSumColumns, own = threadIdx.x * 8 % kSumColumns;
+  const int end = first_column + own < p.sums.cols ? p.offsets[expert + 1] : 0;
+  float sums[8] = {};
+#pragma unroll 4
+  for (int row = p.offsets[expert] + part; row < end; row += kSumParts) {
+    const auto values = eight<T>(p.rows, row, (first_column + own) / 8);
+    const float score = p.scores ? p.scores[row] : 1;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[i] = fmaf(values[i], score, sums[i]);
+  }
+#pragma unroll
+  for (int i = 0; i < 8; ++i) parts[part][own + i] = sums[i];
+  __syncthreads();
+
+  const int column = first_column + threadIdx.x;
+  if (threadIdx.x >= kSumColumns || column >= p.sums.cols) return;
+  float total = 0;
+  for (const auto& of_part : parts) total += of_part[threadIdx.x];
+  with_type(p.sums.dtype,
+            [&]<class Out>(Out) { *p.sums.at<Out>(expert, column) = from_float<Out>(total); });
 }
 
 // A warp has one row.
@@ -136,10 +173,12 @@ LaunchShape shape_for(int64_t threads) { return {ceil_div(threads, kThreads), kT
 
 }  // namespace
 
-void spread_tokens(const Routing& routing, const Matrix& tokens, const Matrix& rows,
+void spread_tokens(const Routing& routing, const Matrix& tokens, bool scored, const Matrix& rows,
                    const Stream& stream) {
-  const MoveParams params{routing, tokens, rows};
-  launch(spread_kernel, params, shape_for(params.threads()), stream);
+  const MoveParams params{routing, tokens, rows, scored};
+  with_16_bit_type(rows.dtype, [&]<class T>(T) {
+    launch(spread_kernel<T>, params, shape_for(params.threads()), stream);
+  });
 }
 
 void collect_tokens(const Routing& routing, const Matrix& rows, bool scored, const Matrix& tokens,
@@ -156,8 +195,13 @@ void unsort(const Routing& routing, const float* of_rows, const Matrix& of_choic
          stream);
 }
 
-void fill_column(const float* values, const Matrix& column, const Stream& stream) {
-  launch(column_kernel, {values, column}, shape_for(column.rows), stream);
+void sum_by_expert(const Routing& routing, const Matrix& rows, bool scored, const Matrix& sums,
+                   const Stream& stream) {
+  const SumParams params{routing.groups.offsets, scored ? routing.scores : nullptr, rows, sums};
+  with_16_bit_type(rows.dtype, [&]<class T>(T) {
+    launch(expert_sum_kernel<T>, params, {sums.rows * params.blocks_per_expert(), kThreads},
+           stream);
+  });
 }
 
 void expert_gate(const ExpertGateArgs& args, const Stream& stream) {

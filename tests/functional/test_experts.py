@@ -151,6 +151,25 @@ def test_scores_in_float32(device):
     check_experts(device, scores_dtype=torch.float32)
 
 
+def test_the_gradient_of_b3_takes_unrounded_scores(device):
+    """A token chooses one expert twice, with scores that cancel once they are in 16 bits."""
+    inputs = PLAIN.inputs(device, routing="one expert", trained=("b3",))
+    inputs["scores"] = torch.tensor([1 + 2**-12, -1], device=device).repeat(len(inputs["x"]), 1)
+    assert_matches(PLAIN.fused, PLAIN.eager, inputs)
+
+
+@pytest.mark.parametrize("trained", [BASE + FACTORS, ("w3",), ("b3",), ("lora_a3",)], ids=str)
+@pytest.mark.parametrize("gate", ["silu", "gpt_oss"])
+def test_small_scores_under_a_loss_scale(device, gate, trained):
+    """In fp16 such a score underflows, alone or times a hidden value, but not times dy."""
+    case = Routed(GATES[gate], ranks=(0, 8))
+    inputs = case.inputs(device, torch.float16, trained=trained, scores_dtype=torch.float32)
+    inputs["scores"].detach().mul_(1e-6)
+    assert_matches(
+        lambda *args: case.fused(*args) * 1024, lambda *args: case.eager(*args) * 1024, inputs
+    )
+
+
 def test_ids_in_32_bits(device):
     inputs = PLAIN.inputs(device, routing="skipped")
     narrow = inputs | {"experts": inputs["experts"].int().T.contiguous().T}

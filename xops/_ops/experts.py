@@ -241,7 +241,9 @@ class _Backward(_Experts):
         if not needs.gate_up:
             return None
         hidden = self.gate.forward(widen(both))
-        grads |= self._parameter_gradients(rows, down, dy, (hidden * scores).to(dy.dtype))
+        # In fp16, a small score times a hidden value underflows, and no loss scale prevents that.
+        left, right = (dy * scores, hidden) if dy.dtype == torch.float16 else (dy, hidden * scores)
+        grads |= self._parameter_gradients(rows, down, left.to(dy.dtype), right.to(dy.dtype))
         if not needs.dhidden:
             return None
         # The gradient of scores that are wider than dy would show this product's rounding.
