@@ -165,6 +165,7 @@ void through_down(Queue& queue, const Sorted& sorted, const Experts& experts,
   const bool scores_hidden = down.needs_input() && queue.dtype != DType::kFloat16;
   if (down.needs_input() && !scores_hidden)
     down_gradients_from_scored_dy(queue, sorted, experts, dy_of_tokens, gate_up);
+  if (!dgate_up && !scores_hidden && !down.dbias) return;
 
   const Matrix dy = sorted.spread(dy_of_tokens);
   const Matrix v = dgate_up || (scores_hidden && down.da) ? sorted.v_of(down, dy) : Matrix{};
@@ -237,17 +238,20 @@ rowwise::StackedLinear stacked(const ExpertLinear& layer) {
 
 }  // namespace
 
-void experts_forward(Queue& queue, const Experts& experts, const Matrix& x, const Matrix& y,
-                     const Matrix& kept) {
+void experts_forward(Queue& queue, const Experts& experts, const ExpertsForward& pass) {
+  const Matrix &x = pass.x, &y = pass.y;
+  const int64_t t = experts.choices.scores.rows;
   const int64_t h = experts.down.weight.cols, k = experts.choices.per_token();
   const int64_t row_bytes = 2 * (std::max(x.cols, y.cols) + h);
   const int64_t most_rows =
       std::max(kChunkBytes / row_bytes, kEfficientRows * experts.choices.expert_count);
-  const int64_t length = kept ? x.rows : chunk_length(x.rows, ceil_div(most_rows, k));
-  queue.in_chunks(x.rows, length, [&](const Chunk& chunk) {
+  const int64_t length = pass.kept || pass.hidden ? t : chunk_length(t, ceil_div(most_rows, k));
+  queue.in_chunks(t, length, [&](const Chunk& chunk) {
     const Sorted sorted(queue, experts.choices.of_tokens(chunk.first, chunk.count));
-    const Matrix hidden = sorted.new_rows(h);
-    compute_hidden(queue, sorted, experts, queue.row_operand(chunk.of(x)), kept, hidden);
+    const Matrix hidden = pass.hidden ? queue.row_operand(pass.hidden) : sorted.new_rows(h);
+    if (x)
+      compute_hidden(queue, sorted, experts, queue.row_operand(chunk.of(x)), pass.kept, hidden);
+    if (!y) return;
     const Matrix rows = sorted.new_rows(y.cols);
     queue.run(sorted.forward("y", experts.down, hidden, rows));
     queue.launch(rowwise::collect_tokens, sorted.routing, rows, true, chunk.of(y));

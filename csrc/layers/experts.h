@@ -28,9 +28,12 @@ struct Experts {
   rowwise::Choices choices;
 };
 
-// `kept` is optional, and gets each sorted choice's gate and up.
-void experts_forward(Queue& queue, const Experts& experts, const Matrix& x, const Matrix& y,
-                     const Matrix& kept);
+// Without x it begins at the hidden values, and without y it ends at them.
+struct ExpertsForward {
+  Matrix x, y;
+  Matrix hidden, kept;  // optional: each sorted choice's hidden values, and its gate and up
+};
+void experts_forward(Queue& queue, const Experts& experts, const ExpertsForward& pass);
 
 // The same without a sort or a Gemm, for a few tokens, weights that lie by rows and no adapters.
 void stream_experts(Queue& queue, const Experts& experts, const Matrix& x, const Matrix& y);

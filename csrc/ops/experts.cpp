@@ -130,6 +130,10 @@ bool streams(const Arguments& a, Tier tier) {
          (token_count(a.first) == 1 || a.experts.numel() <= most);
 }
 
+enum Span { kWhole, kToHidden, kFromHidden };
+constexpr const char* kForwardNames[] = {"experts_forward", "experts_hidden", "experts_down"};
+
+template <Span Part>
 Tensors forward(Tensor x, Tensor experts, Tensor scores, Tensor w12, Tensor w3, OptionalTensor b12,
                 OptionalTensor b3, OptionalTensor lora_a12, OptionalTensor lora_b12,
                 OptionalTensor lora_a3, OptionalTensor lora_b3, int64_t activation, Floats settings,
@@ -144,19 +148,32 @@ Tensors forward(Tensor x, Tensor experts, Tensor scores, Tensor w12, Tensor w3, 
                             interleaved,
                             transposed};
   const Tier tier = arguments.suit_the_kernels() ? tier_for(x) : Tier::kReference;
-  const bool is_streamed = tier != Tier::kReference && !saves && streams(arguments, tier);
+  const bool is_streamed =
+      Part == kWhole && tier != Tier::kReference && !saves && streams(arguments, tier);
   if (tier != Tier::kHopper && !is_streamed) {
-    return run_reference<Tensors>("experts_forward", x, experts, scores, w12, w3, b12, b3, lora_a12,
-                                  lora_b12, lora_a3, lora_b3, activation, settings, interleaved,
-                                  transposed, saves);
+    return run_reference<Tensors>(kForwardNames[Part], x, experts, scores, w12, w3, b12, b3,
+                                  lora_a12, lora_b12, lora_a3, lora_b3, activation, settings,
+                                  interleaved, transposed, saves);
   }
-  XOPS_REQUIRE(x.size(-1) == arguments.inputs(w12));
+  const int64_t rows = experts.numel(), h = arguments.inputs(w3), k = experts.size(-1);
+  XOPS_REQUIRE(x.size(-1) == (Part == kFromHidden ? k * h : arguments.inputs(w12)));
   Call call(x);
   const Experts layer = Unpacker(call, arguments).experts();
-  const Matrix y = call.new_result(with_width(x, arguments.outputs(w3)));
-  const Matrix kept = saves ? call.new_result({experts.numel(), arguments.outputs(w12)}) : Matrix{};
-  is_streamed ? stream_experts(call.queue, layer, call.view(x), y)
-              : experts_forward(call.queue, layer, call.view(x), y, kept);
+  const auto as_hidden = [&](const Matrix& dense) {
+    return Matrix{dense.data, rows, h, h, 1, dense.dtype};
+  };
+  ExpertsForward pass;
+  if (Part == kFromHidden)
+    pass.hidden = as_hidden(call.view(call.contiguous(x)));
+  else
+    pass.x = call.view(x);
+  if (Part == kToHidden)
+    pass.hidden = as_hidden(call.new_result(with_width(x, k * h)));
+  else
+    pass.y = call.new_result(with_width(x, arguments.outputs(w3)));
+  if (saves && pass.x) pass.kept = call.new_result({rows, arguments.outputs(w12)});
+  is_streamed ? stream_experts(call.queue, layer, pass.x, pass.y)
+              : experts_forward(call.queue, layer, pass);
   return call.finish();
 }
 
@@ -202,7 +219,9 @@ Tensors backward(OptionalTensor x, Tensor experts, Tensor scores, Tensor w12, Te
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(xops, CUDA, m) {
-  m.impl("experts_forward", TORCH_BOX(&forward));
+  m.impl("experts_forward", TORCH_BOX(&forward<kWhole>));
+  m.impl("experts_hidden", TORCH_BOX(&forward<kToHidden>));
+  m.impl("experts_down", TORCH_BOX(&forward<kFromHidden>));
   m.impl("experts_backward", TORCH_BOX(&backward<false>));
   m.impl("experts_backward_", TORCH_BOX(&backward<true>));
 }

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from torch.utils.flop_counter import FlopCounterMode
 
 import xops
+from tests.experts import GATES, Routed
 from tests.inputs import NAMES, mlp_inputs
 from tests.lora import Adapted
 from tests.references import eager_swiglu
@@ -92,3 +93,34 @@ def test_while_the_memorys_history_is_recorded(then):
     finally:
         torch.cuda.memory._record_memory_history(None)
     assert_same_bits(actual, step(lambda *args: then(xops.swiglu(*args)), inputs))
+
+
+@pytest.mark.parametrize(
+    ("ending", "recompute", "products"),
+    [("the last op", False, 2), ("the last op", True, 0), ("followed by another", False, 3)],
+)
+def test_experts_repeat_only_what_the_backward_reads(device, ending, recompute, products):
+    case, t, k, d, h = Routed(recompute=recompute), 72, 2, 64, 40
+    inputs = case.inputs(device, t=t, k=k, d=d, h=h)
+    repeated = flops(checkpointed(case.fused, ENDINGS[ending]), inputs) - flops(case.fused, inputs)
+    assert repeated == products * 2 * t * k * d * h
+
+
+@each_ending
+@pytest.mark.parametrize("stops_early", [True, False])
+@pytest.mark.parametrize("t", [1, (3, 50)], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [Routed(), Routed(recompute=True), Routed(GATES["gpt_oss"], True, (16, 8))],
+    ids=["plain", "recomputed", "adapted"],
+)
+def test_the_experts_results_stay_the_same(device, then, stops_early, t, case):
+    inputs = case.inputs(device, t=t, o=24, routing="skipped")
+    with set_checkpoint_early_stop(stops_early):
+        actual = step(checkpointed(case.fused, then), inputs)
+    assert_same_bits(actual, step(lambda *args: then(case.fused(*args)), inputs))
+
+
+def test_the_experts_backward_reuses_the_recomputed_memory(device):
+    run = functools.partial(step, checkpointed(xops.moe_swiglu), Routed().inputs(device))
+    assert ops_run(run)["xops.experts_backward_"] == 1

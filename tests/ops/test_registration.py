@@ -148,6 +148,9 @@ def test_experts(device, case, saves):
     inputs = case.inputs(device, t=(3, 8), trained=(), scores_dtype=torch.float32)
     args = (*map(inputs.get, EXPERT_INPUTS), 0, [0.0, 1.0, 0.0, 0.5, 2.0], False, case.transposed)
     torch.library.opcheck(ops.experts_forward, (*args, saves))
+    torch.library.opcheck(ops.experts_hidden, (*args, saves))
+    hidden, *_ = ops.experts_hidden(*args, saves)
+    torch.library.opcheck(ops.experts_down, (hidden, *args[1:], False))
     y, saved, *_ = *ops.experts_forward(*args, saves), None
     wanted = [name in inputs and name != "experts" for name in EXPERT_INPUTS]
     args = (*args, y, saved, wanted, [saves, False, False, saves, False, saves], True)

@@ -4,9 +4,12 @@ Each expert's gate_up and down layer is x @ weight.T + bias + scale * x @ a.T @ 
 `transposed`, the weights and factors are given as their transposes, and so are their gradients.
 `settings` are the gate's limit, slope and up_offset, and then the two layers' scales.
 
-`forward` returns y and, if it `saves`, gate and up as [T * K, 2H], sorted by expert. `backward`
-returns the wanted gradients in the order of `INPUTS`. Without `saved` it computes gate and up
-again, and `backward_overwriting` may destroy `saved`.
+`forward` returns y and, if it `saves`, gate and up as [T * K, 2H], sorted by expert. `hidden` and
+`down` are its two halves. The first returns the sorted hidden values as [..., K * H] in place of y,
+and the second takes those in place of x.
+
+`backward` returns the wanted gradients in the order of `INPUTS`. Without `saved` it computes gate
+and up again, and `backward_overwriting` may destroy `saved`.
 """
 
 from collections.abc import Callable, Sequence
@@ -146,7 +149,7 @@ class Forward(_Experts):
             rank = None if a is None else a.shape[1]
             check_shape(f"lora_b{name}", b, "[E, outputs, rank]", count, outputs, rank)
 
-    def _y_shape(self) -> tuple[int, ...]:
+    def y_shape(self) -> tuple[int, ...]:
         return *self.x.shape[:-1], self.down.weight.shape[1]
 
     def plain(self) -> Tensor:
@@ -166,17 +169,45 @@ class Forward(_Experts):
     def reference(self) -> list[Tensor]:
         rows = self._sort()
         both = self.gate_up.forward(rows, rows.spread(self.x))
-        results = rows.unsort(self.down.forward(rows, self.gate.forward(both).to(both.dtype)))
-        scores = self.scores.where(self.experts < rows.count, 0).reshape(*rows.choices.shape, 1)
-        y = own((results * widen(scores)).sum(1).to(self.x.dtype), self._y_shape())
+        y = self._finish(rows, self.gate.forward(both).to(both.dtype))
         return [y, both] if self.saves else [y]
+
+    def _finish(self, rows: Sorted, hidden: Tensor) -> Tensor:
+        results = rows.unsort(self.down.forward(rows, hidden))
+        scores = self.scores.where(self.experts < rows.count, 0).reshape(*rows.choices.shape, 1)
+        return own((results * widen(scores)).sum(1).to(self.x.dtype), self.y_shape())
 
     def fake(self) -> list[Tensor]:
         saved = self.experts.numel(), self.gate_up.weight.shape[1]
-        return [self.x.new_empty(shape) for shape in (self._y_shape(), saved)[: 1 + self.saves]]
+        return [self.x.new_empty(shape) for shape in (self.y_shape(), saved)[: 1 + self.saves]]
 
     def flops(self) -> int:
         return 2 * self.experts.numel() * (self.gate_up.multiplies() + self.down.multiplies())
+
+
+class _Hidden(Forward):
+    def y_shape(self) -> tuple[int, ...]:
+        return *self.x.shape[:-1], self.experts.shape[-1] * self.down.weight.shape[2]
+
+    def _finish(self, rows: Sorted, hidden: Tensor) -> Tensor:
+        return own(hidden, self.y_shape())
+
+    def flops(self) -> int:
+        return 2 * self.experts.numel() * self.gate_up.multiplies()
+
+
+class _Down(Forward):
+    def check(self) -> None:
+        """`hidden` has checked the other arguments."""
+        width = self.experts.shape[-1] * self.down.weight.shape[2]
+        check_shape("x", self.x, "[..., K * H]", *self.experts.shape[:-1], width)
+
+    def reference(self) -> list[Tensor]:
+        hidden = self.x.reshape(self.experts.numel(), self.down.weight.shape[2])
+        return [self._finish(self._sort(), hidden)]
+
+    def flops(self) -> int:
+        return 2 * self.experts.numel() * self.down.multiplies()
 
 
 class Needs(NamedTuple):
@@ -185,6 +216,7 @@ class Needs(NamedTuple):
     x: bool
     dgate_up: bool
     dhidden: bool
+    hidden: bool
     gate_up: bool
 
     @staticmethod
@@ -192,8 +224,8 @@ class Needs(NamedTuple):
         dx, _, dscores, dw12, dw3, db12, _, *factors = wanted[: len(INPUTS)]
         x = dw12 or any(factors[:2])
         dgate_up = x or dx or db12
-        dhidden = dgate_up or dscores
-        return Needs(x, dgate_up, dhidden, dhidden or dw3 or any(factors[2:]))
+        dhidden, hidden = dgate_up or dscores, dw3 or any(factors[2:])
+        return Needs(x, dgate_up, dhidden, hidden, dhidden or hidden)
 
 
 @dataclass
@@ -241,9 +273,11 @@ class _Backward(_Experts):
         if not needs.gate_up:
             return None
         hidden = self.gate.forward(widen(both))
-        # In fp16, a small score times a hidden value underflows, and no loss scale prevents that.
-        left, right = (dy * scores, hidden) if dy.dtype == torch.float16 else (dy, hidden * scores)
-        grads |= self._parameter_gradients(rows, down, left.to(dy.dtype), right.to(dy.dtype))
+        if needs.hidden:
+            # In fp16, a small score times a hidden value underflows, whatever the loss scale is.
+            is_half = dy.dtype == torch.float16
+            left, right = (dy * scores, hidden) if is_half else (dy, hidden * scores)
+            grads |= self._parameter_gradients(rows, down, left.to(dy.dtype), right.to(dy.dtype))
         if not needs.dhidden:
             return None
         # The gradient of scores that are wider than dy would show this product's rounding.
@@ -289,7 +323,10 @@ class _Backward(_Experts):
         return int(2 * self.experts.numel() * each)
 
 
-forward = define_by(Forward, f"experts_forward(Tensor x, {SCHEMA}, bool saves) -> Tensor[]")
+forward, hidden, down = (
+    define_by(record, f"experts_{name}(Tensor x, {SCHEMA}, bool saves) -> Tensor[]")
+    for name, record in (("forward", Forward), ("hidden", _Hidden), ("down", _Down))
+)
 
 backward, backward_overwriting = (
     define_by(

@@ -1,4 +1,4 @@
-"""The gated MLP's forward under PyTorch's non-reentrant checkpointing.
+"""The forwards of the gated MLP and of the experts, under PyTorch's non-reentrant checkpointing.
 
 The first pass throws away what is saved. The second one stops as soon as the last tensor is saved,
 which an autograd function does only when it returns. So there the function ends at the hidden
@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.checkpoint import _StopRecomputationError
 
-from xops._ops import gated_mlp as ops
-from xops._ops import projections
+from xops._ops import experts, gated_mlp, projections
 from xops._ops.layer import NO_LORA, lora_of_layer
 from xops._ops.tensors import Maybe, own, token_count
+from xops.functional.saving import WithValues
 
 _DOWN = 2  # among the layers
 _HOME = "torch.utils.checkpoint"
@@ -47,26 +47,35 @@ def _placeholder(like: Tensor, *sizes: int) -> Tensor:
     return like.new_empty(()).expand(sizes)
 
 
-def forward(
+def _begin(ctx: Any, x: Tensor, saves: bool) -> str | None:
+    """Returns the pass that this is, if any, and sets what `claim_saved` reads."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    current = _pass_of(hooks[0]) if hooks else None
+    # The second pass makes new activations for each backward, which nobody else can reach.
+    is_private = hooks is None or current == _FIRST_PASS
+    ctx.owns_saved, ctx.claimed = saves and is_private and type(x) is Tensor, False
+    return current
+
+
+def finished(y: Any) -> Any:
+    """An autograd function's result. In a second pass, this is where its values are computed."""
+    finish = y.grad_fn.__dict__.pop("finish", None)
+    return y if finish is None else WithValues.apply(y, finish)
+
+
+def mlp_forward(
     ctx: Any, inputs: Sequence[Tensor], activation: int, planes: int,
     settings: Sequence[float], seed: Maybe, factors: Sequence[Tensor], residual: Maybe,
 ) -> list[Tensor]:  # fmt: skip
-    """The op's results. Also sets what `claim_saved` reads.
-
-    In a second pass y is a placeholder, and `ctx.finish` computes it.
-    """
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    current, (x, _, _, w3, _, _, b3) = hooks and _pass_of(hooks[0]), inputs
-    # The second pass makes new planes for each backward, which nobody else can reach.
-    is_private = hooks is None or current == _FIRST_PASS
-    ctx.owns_saved, ctx.claimed = bool(planes) and is_private and type(x) is Tensor, False
-
+    """The op's results, in which y may be a placeholder until it is `finished`."""
+    x, _, _, w3, _, _, b3 = inputs
+    current = _begin(ctx, x, bool(planes))
     results: list[Tensor]
     if current == _FIRST_PASS and planes == 2:
-        results = ops.forward(*inputs, activation, 1, settings, seed, factors, residual)
+        results = gated_mlp.forward(*inputs, activation, 1, settings, seed, factors, residual)
         results[1] = _placeholder(x, 2, token_count(x), w3.shape[1])
     elif current == _SECOND_PASS and planes:
-        results = ops.hidden(*inputs, activation, planes, settings, seed, factors)
+        results = gated_mlp.hidden(*inputs, activation, planes, settings, seed, factors)
         hidden, shape = results[0], (*x.shape[:-1], len(w3))
 
         def finish() -> Tensor:
@@ -77,8 +86,23 @@ def forward(
         ctx.finish = finish
         results = [_placeholder(x, *shape), *results[planes - 1 :]]
     elif current == _SECOND_PASS and not factors:
-        ctx.finish = lambda: ops.forward(*inputs, activation, 0, *NO_LORA, residual)[0]
+        ctx.finish = lambda: gated_mlp.forward(*inputs, activation, 0, *NO_LORA, residual)[0]
         results = [_placeholder(x, *x.shape[:-1], len(w3))]
     else:
-        results = ops.forward(*inputs, activation, planes, settings, seed, factors, residual)
+        results = gated_mlp.forward(*inputs, activation, planes, settings, seed, factors, residual)
     return results
+
+
+def experts_forward(ctx: Any, arguments: Sequence[Any], saves: bool) -> list[Tensor]:
+    """The op's results, in which y may be a placeholder until it is `finished`."""
+    x, *others = arguments
+    if _begin(ctx, x, saves) != _SECOND_PASS:
+        results: list[Tensor] = experts.forward(*arguments, saves)
+        return results
+    y = _placeholder(x, *experts.Forward(*arguments).y_shape())
+    if not saves:
+        ctx.finish = lambda: experts.forward(*arguments, False)[0]
+        return [y]
+    hidden, saved = experts.hidden(*arguments, True)
+    ctx.finish = lambda: experts.down(hidden, *others, False)[0]
+    return [y, saved]

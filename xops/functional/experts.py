@@ -10,9 +10,10 @@ from xops._ops import experts as ops
 from xops._ops.activation import SILU
 from xops._ops.expert_gate import LIMIT_HAS_GRADIENT, Gate
 from xops._ops.tensors import Maybe
+from xops.functional import checkpointed
 from xops.functional.autocast import autocast_dtype, cast_all, product_dtype, were_cast
 from xops.functional.entry import applying, differentiable, refuse_double_backward
-from xops.functional.saving import claim_saved, owns_saved, spread
+from xops.functional.saving import claim_saved, spread
 
 _TENSORS = len(ops.INPUTS)
 _PLAIN_SETTINGS = (*Gate(SILU).numbers(), 1.0, 1.0)
@@ -33,9 +34,9 @@ class _Experts(torch.autograd.Function):
         given, (*ctx.settings, recompute) = args[:_TENSORS], args[_TENSORS:]
         x, *others = inputs = _autocast(given)
         needs = ops.Needs.of(ctx.needs_input_grad)
-        y, *saved = ops.forward(*inputs, *ctx.settings, needs.gate_up and not recompute)
+        saves = needs.gate_up and not recompute
+        y, *saved = checkpointed.experts_forward(ctx, (*inputs, *ctx.settings), saves)
         ctx.in_float = were_cast(given, inputs)
-        ctx.owns_saved, ctx.claimed = bool(saved) and owns_saved(y), False
         keeps_x = needs.x or (needs.gate_up and recompute)
         ctx.save_for_backward(saved[0] if saved else None, x if keeps_x else None, *others)
         return y
@@ -47,6 +48,9 @@ class _Experts(torch.autograd.Function):
         op = ops.backward_overwriting if claim_saved(ctx) else ops.backward
         grads = op(*inputs, *ctx.settings, dy, saved, wanted, ctx.in_float, LIMIT_HAS_GRADIENT)
         return spread(grads, wanted)
+
+
+_apply = applying(_Experts)
 
 
 def _are_ids(experts: Any, w12: Tensor) -> bool:
@@ -91,7 +95,7 @@ def _plain(x: Tensor, experts: Tensor, scores: Tensor, *others: Any) -> Tensor:
 
 routed_experts = differentiable(
     f"experts(Tensor x, {ops.SCHEMA}, bool recompute) -> Tensor",
-    training=applying(_Experts),
+    training=lambda *args: checkpointed.finished(_apply(*args)),
     inference=_inference,
     plain=_plain,
 )

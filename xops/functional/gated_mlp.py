@@ -19,7 +19,7 @@ from xops.functional.autocast import (
     were_cast,
 )
 from xops.functional.entry import applying, differentiable, refuse_double_backward
-from xops.functional.saving import WithValues, claim_saved, spread
+from xops.functional.saving import claim_saved, spread
 
 
 class _GatedMLP(torch.autograd.Function):
@@ -33,7 +33,7 @@ class _GatedMLP(torch.autograd.Function):
             dense = quantized.dense(inputs, product_dtype(x))
         needs = ops.needs_of(ctx.needs_input_grad, settings)
         planes = 0 if recompute else needs.planes
-        results = checkpointed.forward(
+        results = checkpointed.mlp_forward(
             ctx, dense, activation, planes, settings, seed, factors, residual
         )
 
@@ -82,8 +82,7 @@ def _training(
 ) -> Any:  # fmt: skip
     options = activation, recompute, tuple(settings or ()), seed
     y = _apply(x, w1, w2, w3, b1, b2, b3, *factors or (), residual, options)
-    finish = y.grad_fn.__dict__.pop("finish", None)  # see checkpointed.py
-    return y if finish is None else WithValues.apply(y, finish)
+    return checkpointed.finished(y)
 
 
 def _inference(
