@@ -1,10 +1,15 @@
 """What non-reentrant checkpointing computes again."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+from torch.utils.checkpoint import (
+    _allowed_determinism_checks_to_fns,
+    checkpoint,
+    set_checkpoint_early_stop,
+)
 from torch.utils.flop_counter import FlopCounterMode
 
 import xops
@@ -124,3 +129,22 @@ def test_the_experts_results_stay_the_same(device, then, stops_early, t, case):
 def test_the_experts_backward_reuses_the_recomputed_memory(device):
     run = functools.partial(step, checkpointed(xops.moe_swiglu), Routed().inputs(device))
     assert ops_run(run)["xops.experts_backward_"] == 1
+
+
+@pytest.mark.parametrize("kind", ["qkv", "swiglu"])
+def test_trained_parameters_pass_by_the_checkpoints_hooks(device, kind):
+    """Those take the host several microseconds for each tensor."""
+    case = Adapted(kind)
+    plain = case.inputs(device)
+    parameters = {
+        name: torch.nn.Parameter(value) if value is not None and value.requires_grad else value
+        for name, value in plain.items()
+    }
+    seen = []
+    with mock.patch.dict(
+        _allowed_determinism_checks_to_fns, default=lambda x: seen.append(x.shape)
+    ):
+        actual = step(checkpointed(case.call), parameters)
+    assert seen
+    assert not set(seen) & {value.shape for value in trained(parameters)[1:]}
+    assert_same_bits(actual, step(case.call, plain))

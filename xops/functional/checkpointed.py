@@ -8,28 +8,15 @@ values, and the down projection follows outside it, if the pass gets that far.
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.checkpoint import _StopRecomputationError
 
 from xops._ops import experts, gated_mlp, projections
 from xops._ops.layer import NO_LORA, lora_of_layer
 from xops._ops.tensors import Maybe, own, token_count
-from xops.functional.saving import WithValues
+from xops.functional.saving import FIRST_PASS, NO_HOOKS, SECOND_PASS, WithValues, current_pass
 
 _DOWN = 2  # among the layers
-_HOME = "torch.utils.checkpoint"
-_FIRST_PASS, _SECOND_PASS = "_checkpoint_hook", "_recomputation_hook"
-
-
-def _pass_of(pack: Any) -> str | None:
-    """Which pass has installed this saved-tensor hook."""
-    # A selective policy needs the same ops in both passes.
-    modes = _get_current_dispatch_mode_stack()
-    if getattr(pack, "__module__", None) != _HOME or _HOME in (type(m).__module__ for m in modes):
-        return None
-    return str(pack.__qualname__.partition(".")[0])
 
 
 def stop_second_pass() -> None:
@@ -38,8 +25,7 @@ def stop_second_pass() -> None:
     While torch 2.11 records the memory's history, it loses that exception on its way out of an
     autograd function, and raises a SystemError.
     """
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    if hooks and _pass_of(hooks[0]) == _SECOND_PASS:
+    if current_pass() == SECOND_PASS:
         raise _StopRecomputationError
 
 
@@ -47,12 +33,11 @@ def _placeholder(like: Tensor, *sizes: int) -> Tensor:
     return like.new_empty(()).expand(sizes)
 
 
-def _begin(ctx: Any, x: Tensor, saves: bool) -> str | None:
-    """Returns the pass that this is, if any, and sets what `claim_saved` reads."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    current = _pass_of(hooks[0]) if hooks else None
+def _begin(ctx: Any, x: Tensor, saves: bool) -> str:
+    """Returns the current pass, and sets what `claim_saved` reads."""
+    current = current_pass()
     # The second pass makes new activations for each backward, which nobody else can reach.
-    is_private = hooks is None or current == _FIRST_PASS
+    is_private = current in (NO_HOOKS, FIRST_PASS)
     ctx.owns_saved, ctx.claimed = saves and is_private and type(x) is Tensor, False
     return current
 
@@ -71,10 +56,10 @@ def mlp_forward(
     x, _, _, w3, _, _, b3 = inputs
     current = _begin(ctx, x, bool(planes))
     results: list[Tensor]
-    if current == _FIRST_PASS and planes == 2:
+    if current == FIRST_PASS and planes == 2:
         results = gated_mlp.forward(*inputs, activation, 1, settings, seed, factors, residual)
         results[1] = _placeholder(x, 2, token_count(x), w3.shape[1])
-    elif current == _SECOND_PASS and planes:
+    elif current == SECOND_PASS and planes:
         results = gated_mlp.hidden(*inputs, activation, planes, settings, seed, factors)
         hidden, shape = results[0], (*x.shape[:-1], len(w3))
 
@@ -85,7 +70,7 @@ def mlp_forward(
 
         ctx.finish = finish
         results = [_placeholder(x, *shape), *results[planes - 1 :]]
-    elif current == _SECOND_PASS and not factors:
+    elif current == SECOND_PASS and not factors:
         ctx.finish = lambda: gated_mlp.forward(*inputs, activation, 0, *NO_LORA, residual)[0]
         results = [_placeholder(x, *x.shape[:-1], len(w3))]
     else:
@@ -96,7 +81,7 @@ def mlp_forward(
 def experts_forward(ctx: Any, arguments: Sequence[Any], saves: bool) -> list[Tensor]:
     """The op's results, in which y may be a placeholder until it is `finished`."""
     x, *others = arguments
-    if _begin(ctx, x, saves) != _SECOND_PASS:
+    if _begin(ctx, x, saves) != SECOND_PASS:
         results: list[Tensor] = experts.forward(*arguments, saves)
         return results
     y = _placeholder(x, *experts.Forward(*arguments).y_shape())

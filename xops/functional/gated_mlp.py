@@ -19,7 +19,7 @@ from xops.functional.autocast import (
     were_cast,
 )
 from xops.functional.entry import applying, differentiable, refuse_double_backward
-from xops.functional.saving import claim_saved, spread
+from xops.functional.saving import claim_saved, save_for_backward, saved_tensors, spread
 
 
 class _GatedMLP(torch.autograd.Function):
@@ -49,9 +49,9 @@ class _GatedMLP(torch.autograd.Function):
             if not needs.dx:
                 w1 = w2 = None
         saved, u = results[1] if planes else None, results[-1] if factors else None
-        if is_quantized:
-            quantized.save_for_backward(ctx, saved, x, w1, w2, w3, b1, b2, seed, u, *factors)
-        else:
+        if is_quantized or factors:
+            save_for_backward(ctx, saved, x, w1, w2, w3, b1, b2, seed, u, *factors)
+        else:  # which is quicker
             ctx.save_for_backward(saved, x, w1, w2, w3, b1, b2, seed, u, *factors)
         return results[0]
 
@@ -59,7 +59,7 @@ class _GatedMLP(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
         refuse_double_backward()
         activation, packed, in_float, settings, casts_again, is_quantized = ctx.settings
-        kept = quantized.saved_tensors(ctx, dy.dtype) if is_quantized else ctx.saved_tensors
+        kept = saved_tensors(ctx, dy.dtype) if is_quantized or settings else ctx.saved_tensors
         saved, x, w1, w2, w3, b1, b2, seed, u, *factors = kept
         if casts_again:
             w1, w2, w3, b1, b2 = cast_all((w1, w2, w3, b1, b2), dy.dtype)

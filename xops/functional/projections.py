@@ -12,7 +12,7 @@ from xops._ops.tensors import Maybe
 from xops.functional import quantized
 from xops.functional.autocast import autocast_inputs, cast_all, is_saved_elsewhere, were_cast
 from xops.functional.entry import applying, differentiable, refuse_double_backward
-from xops.functional.saving import spread
+from xops.functional.saving import save_for_backward, saved_tensors, spread
 
 
 def _given(*weights: Any) -> list[Any]:
@@ -35,7 +35,7 @@ class _Projections(torch.autograd.Function):
         casts_again = wants_dx and is_saved_elsewhere(w1, weights[0])
         kept = _given(w1, w2, w3) if casts_again else weights if wants_dx else ()
         needs_x = wide or ops.needs_x(wanted, settings)
-        quantized.save_for_backward(ctx, x if needs_x else None, seed, u, *factors, *kept)
+        save_for_backward(ctx, x if needs_x else None, seed, u, *factors, *kept)
         ctx.settings = wide, settings, were_cast(given, inputs), casts_again, len(factors)
         return tuple(results)
 
@@ -43,7 +43,7 @@ class _Projections(torch.autograd.Function):
     def backward(ctx: Any, *dys: Tensor) -> tuple[Maybe, ...]:
         refuse_double_backward()
         (wide, settings, in_float, casts_again, count), wanted = ctx.settings, ctx.needs_input_grad
-        x, seed, u, *rest = quantized.saved_tensors(ctx, dys[0].dtype)
+        x, seed, u, *rest = saved_tensors(ctx, dys[0].dtype)
         factors, weights = rest[:count], rest[count:]
         if casts_again:
             weights = cast_all(weights, dys[0].dtype)

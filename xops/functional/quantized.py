@@ -28,19 +28,3 @@ def dense(values: Sequence[Any], dtype: torch.dtype) -> Sequence[Any]:
     if Quantized not in map(type, values):
         return values
     return [value.dense(dtype) if type(value) is Quantized else value for value in values]
-
-
-def save_for_backward(ctx: Any, *values: Any) -> None:
-    if Quantized not in map(type, values):
-        ctx.quantized = None
-        ctx.save_for_backward(*values)
-        return
-    ctx.quantized = [value if type(value) is Quantized else None for value in values]
-    ctx.save_for_backward(*[None if type(value) is Quantized else value for value in values])
-
-
-def saved_tensors(ctx: Any, dtype: torch.dtype) -> Any:
-    if ctx.quantized is None:
-        return ctx.saved_tensors
-    pairs = zip(ctx.quantized, ctx.saved_tensors, strict=True)
-    return [weight.dense(dtype) if weight else tensor for weight, tensor in pairs]

@@ -1,10 +1,58 @@
-"""Which gradients a Function computes, and when its backward may overwrite what it saved."""
+"""What an autograd function saves, and when its backward may overwrite that."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from xops.functional.quantized import Quantized, dense
+
+_CHECKPOINT = "torch.utils.checkpoint"
+# The passes of a non-reentrant checkpoint have the names of their saved-tensor hooks' classes.
+FIRST_PASS, SECOND_PASS = "_checkpoint_hook", "_recomputation_hook"
+NO_HOOKS, OTHER_HOOKS = "none", "other"
+
+
+def current_pass() -> str:
+    """Who has installed the saved-tensor hooks that are in force."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    if hooks is None:
+        return NO_HOOKS
+    # A selective policy needs the same ops in both passes.
+    homes = [type(mode).__module__ for mode in _get_current_dispatch_mode_stack()]
+    if getattr(hooks[0], "__module__", None) != _CHECKPOINT or _CHECKPOINT in homes:
+        return OTHER_HOOKS
+    return str(hooks[0].__qualname__.partition(".")[0])
+
+
+def save_for_backward(ctx: Any, *values: Any) -> None:
+    """Like the context's own, but it keeps quantised weights aside.
+
+    In a checkpoint it also keeps trained parameters aside. The graph holds them anyway, and the
+    checkpoint's hooks would take the host several microseconds for each.
+    """
+    is_checkpointed = current_pass() in (FIRST_PASS, SECOND_PASS)
+    if not is_checkpointed and Quantized not in map(type, values):
+        ctx.aside = None
+        ctx.save_for_backward(*values)
+        return
+    ctx.aside = aside = {
+        index: value
+        for index, value in enumerate(values)
+        if type(value) is Quantized
+        or (is_checkpointed and type(value) is Parameter and value.requires_grad)
+    }
+    ctx.save_for_backward(*[None if i in aside else value for i, value in enumerate(values)])
+
+
+def saved_tensors(ctx: Any, dtype: torch.dtype) -> Any:
+    """With the quantised weights in this dtype."""
+    if not ctx.aside:
+        return ctx.saved_tensors
+    return dense([ctx.aside.get(i, saved) for i, saved in enumerate(ctx.saved_tensors)], dtype)
 
 
 def spread(grads: Iterable[Tensor], needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
