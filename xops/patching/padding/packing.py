@@ -79,9 +79,6 @@ class Packing:
         """[1, tokens, ...] to [rows, length, ...], with zeros for the padding."""
         return self._spread(x.squeeze(0)).view(self.rows, self.length, *x.shape[2:])
 
-    def pack_heads(self, x: Tensor) -> Tensor:
-        return self.pack(x.transpose(1, 2)).transpose(1, 2)
-
     def unpack_heads(self, x: Tensor) -> Tensor:
         return self.unpack(x.transpose(1, 2)).transpose(1, 2)
 
