@@ -130,15 +130,20 @@ def adapters(mesh):
             fully_shard(module, mesh=mesh)
         return model
 
-    model = adapted(causal_lm("qwen3", mesh.device_type))
+    def checkpointed(model):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        return sharded(model)
+
+    model = adapted(causal_lm("qwen3", mesh.device_type)).train()
     parts = [batch(mesh.device_type) for _ in range(mesh.size())]
-    for wrap in (torch.nn.parallel.DistributedDataParallel, sharded):
+    for wrap in (torch.nn.parallel.DistributedDataParallel, sharded, checkpointed):
         model.zero_grad()
         twin = wrap(patched(model))
         for part in parts:
             (model(**part).loss / len(parts)).backward()
         ran = ops_run(lambda twin=twin: twin(**parts[mesh.get_rank()]).loss.backward())
-        assert (ran["xops.gated_mlp_forward"], ran["xops.projections_forward"]) == (2, 4)
+        assert ran["xops.gated_mlp_forward"] == 2
+        assert ran["xops.projections_forward"] == (8 if wrap is checkpointed else 4)
         assert_same(gradients(twin).values(), gradients(model).values())
 
 

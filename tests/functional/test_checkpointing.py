@@ -148,3 +148,21 @@ def test_trained_parameters_pass_by_the_checkpoints_hooks(device, kind):
     assert seen
     assert not set(seen) & {value.shape for value in trained(parameters)[1:]}
     assert_same_bits(actual, step(case.call, plain))
+
+
+def test_a_parameter_whose_values_are_exchanged_for_the_forward(device):
+    """As a hook does that adds noise to a weight, or rounds it."""
+    case = Adapted("qkv")
+    plain = case.inputs(device)
+    name = list(plain)[-1]
+    parameter = torch.nn.Parameter(torch.zeros_like(plain[name]))
+
+    def exchanging(*args):
+        own, parameter.data = parameter.data, plain[name].detach()
+        try:
+            return case.call(*args)
+        finally:
+            parameter.data = own
+
+    actual = step(checkpointed(exchanging), plain | {name: parameter})
+    assert_same_bits(actual, step(case.call, plain))

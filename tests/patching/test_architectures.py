@@ -5,8 +5,8 @@ import torch
 
 from tests.patching import coverage
 from tests.patching.architectures import IMAGES, batch_for, build
-from tests.patching.models import assert_alike, patched, train_steps, transformers
-from tests.support import ROOT, draws_for
+from tests.patching.models import assert_alike, gradients, patched, train_steps, transformers
+from tests.support import ROOT, draws_for, ops_run
 
 pytestmark = pytest.mark.slow
 
@@ -57,6 +57,20 @@ def test_a_much_used_model_gets_every_fusion(model_type):
     assert result.fused == result.has - left >= {"loss", "norm", "qkv", "rope"}
     # One of them has linear attention, and the other scales its queries by their index.
     assert coverage.skips_padding(model_type) == (model_type not in ("qwen3_5_text", "llama4_text"))
+
+
+@pytest.mark.parametrize("model_type", [name for name in ROUTED if name != "llama4_text"])
+def test_checkpointed_experts(model_type):
+    """A second pass goes on to their down projection only if the layer saves something after it."""
+    model, inputs = build(model_type).train(), batch_for(model_type)
+    twin = patched(model)
+    twin.gradient_checkpointing_enable({"use_reentrant": False})
+    model(**inputs).loss.backward()
+    ran = ops_run(lambda: twin(**inputs).loss.backward())
+    coverage.assert_close(gradients(twin), gradients(model))
+    assert ran["xops.experts_hidden"] == ran["xops.experts_forward"] > 0
+    goes_on = model_type in ("deepseek_v3", "glm4_moe")  # to their shared experts
+    assert ran["xops.experts_down"] == goes_on * ran["xops.experts_forward"]
 
 
 def test_the_table_in_the_docs_is_current():

@@ -32,7 +32,8 @@ def save_for_backward(ctx: Any, *values: Any) -> None:
     """Like the context's own, but it keeps quantised weights aside.
 
     In a checkpoint it also keeps trained parameters aside. The graph holds them anyway, and the
-    checkpoint's hooks would take the host several microseconds for each.
+    checkpoint's hooks would take the host several microseconds for each. They are detached, as in
+    those hooks, so that a later assignment to `.data` does not reach them.
     """
     is_checkpointed = current_pass() in (FIRST_PASS, SECOND_PASS)
     if not is_checkpointed and Quantized not in map(type, values):
@@ -40,7 +41,7 @@ def save_for_backward(ctx: Any, *values: Any) -> None:
         ctx.save_for_backward(*values)
         return
     ctx.aside = aside = {
-        index: value
+        index: value if type(value) is Quantized else value.detach()
         for index, value in enumerate(values)
         if type(value) is Quantized
         or (is_checkpointed and type(value) is Parameter and value.requires_grad)
