@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -28,6 +29,12 @@ _SCALES = (0.5, 2.0)
 # Multiples of these make gate and up exact in 16 bits.
 _STEPS = {"x": 1, "w12": 1 / 8, "b12": 1 / 8, "lora_a12": 1 / 8, "lora_b12": 1 / 4}
 BELOW_THE_GATE = tuple(_STEPS)
+
+
+# Off Hopper, a gate that is not plain is all PyTorch.
+on_cpu_and_hopper = pytest.mark.parametrize(
+    "place", ["cpu", pytest.param("cuda", marks=pytest.mark.hopper)]
+)
 
 
 def choose(routing, tokens, k, count, device):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import (
 from torch.utils.flop_counter import FlopCounterMode
 
 import xops
-from tests.experts import GATES, Routed
+from tests.experts import GATES, Routed, on_cpu_and_hopper
 from tests.inputs import NAMES, mlp_inputs
 from tests.lora import Adapted
 from tests.references import eager_swiglu
@@ -116,13 +116,22 @@ def test_experts_repeat_only_what_the_backward_reads(device, ending, recompute, 
 @pytest.mark.parametrize("t", [1, (3, 50)], ids=str)
 @pytest.mark.parametrize(
     "case",
-    [Routed(), Routed(recompute=True), Routed(GATES["gpt_oss"], True, (16, 8))],
+    [Routed(), Routed(recompute=True), Routed(transposed=True, ranks=(16, 8))],
     ids=["plain", "recomputed", "adapted"],
 )
 def test_the_experts_results_stay_the_same(device, then, stops_early, t, case):
     inputs = case.inputs(device, t=t, o=24, routing="skipped")
     with set_checkpoint_early_stop(stops_early):
         actual = step(checkpointed(case.fused, then), inputs)
+    assert_same_bits(actual, step(lambda *args: then(case.fused(*args)), inputs))
+
+
+@each_ending
+@on_cpu_and_hopper
+def test_experts_with_an_unfused_gate(place, then):
+    case = Routed(GATES["gpt_oss"], True, (16, 8))
+    inputs = case.inputs(place, t=(3, 50), o=24, routing="skipped")
+    actual = step(checkpointed(case.fused, then), inputs)
     assert_same_bits(actual, step(lambda *args: then(case.fused(*args)), inputs))
 
 

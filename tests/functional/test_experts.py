@@ -20,6 +20,7 @@ from tests.experts import (
     check_experts,
     check_experts_in_kernels,
     choose,
+    on_cpu_and_hopper,
 )
 from tests.inputs import LAYOUTS
 from tests.support import (
@@ -31,11 +32,6 @@ from tests.support import (
 )
 from xops.functional import autocast
 from xops.testing import assert_matches
-
-# Off Hopper, a gate that is not plain is all PyTorch.
-on_cpu_and_hopper = pytest.mark.parametrize(
-    "place", ["cpu", pytest.param("cuda", marks=pytest.mark.hopper)]
-)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -158,9 +154,7 @@ def test_the_gradient_of_b3_takes_unrounded_scores(device):
     assert_matches(PLAIN.fused, PLAIN.eager, inputs)
 
 
-@pytest.mark.parametrize("trained", [BASE + FACTORS, ("w3",), ("b3",), ("lora_a3",)], ids=str)
-@pytest.mark.parametrize("gate", ["silu", "gpt_oss"])
-def test_small_scores_under_a_loss_scale(device, gate, trained):
+def check_small_scores(device, gate, trained):
     """In fp16 such a score underflows, alone or times a hidden value, but not times dy."""
     case = Routed(GATES[gate], ranks=(0, 8))
     inputs = case.inputs(device, torch.float16, trained=trained, scores_dtype=torch.float32)
@@ -168,6 +162,22 @@ def test_small_scores_under_a_loss_scale(device, gate, trained):
     assert_matches(
         lambda *args: case.fused(*args) * 1024, lambda *args: case.eager(*args) * 1024, inputs
     )
+
+
+each_scored_gradient = pytest.mark.parametrize(
+    "trained", [BASE + FACTORS, ("w3",), ("b3",), ("lora_a3",)], ids=str
+)
+
+
+@each_scored_gradient
+def test_small_scores_under_a_loss_scale(device, trained):
+    check_small_scores(device, "silu", trained)
+
+
+@each_scored_gradient
+@on_cpu_and_hopper
+def test_small_scores_with_an_unfused_gate(place, trained):
+    check_small_scores(place, "gpt_oss", trained)
 
 
 def test_ids_in_32_bits(device):
