@@ -146,6 +146,10 @@ def jobs(size: Case, rank: int | None, name: str) -> dict[str, Job]:
         return products(size, build(size, None, "eager"))
     module = build(size, rank, "batched_mm" if name == "batched" else "grouped_mm")
     call = contender(name, module, rank)
+    if rank and name == "compile":
+        # PEFT gives the module a new class in each call, so it is compiled again up to this limit.
+        for _ in range(torch._dynamo.config.recompile_limit + 1):
+            call(x, next(routings), scores)
     return runner.whole_passes(
         lambda *_: call(x, next(routings), scores), [x, scores, *module.parameters()]
     )
