@@ -22,7 +22,7 @@ struct alignas(16) PartialStatistics {
   float moment;  // the sum of exp(logit - base) (top - logit)
 };
 
-// What the epilogue leaves for each column of tiles and each row.
+// What the epilogue leaves for each row and each tile of it, row after row.
 struct SoftmaxTiles {
   PartialSoftmax* partials;
   PartialStatistics* statistics;  // optional

@@ -203,7 +203,7 @@ struct ExponentialParams {
 
   template <class Part>
   __device__ __forceinline__ Part of_tile(const Part* parts, int64_t tile) const {
-    return parts[tile * chunk.in_use.size + blockIdx.x];
+    return parts[int64_t{blockIdx.x} * tile_count + tile];
   }
 
   // Calls use(fetch(tile)) for each of this thread's tiles, with several of them in flight.

@@ -228,7 +228,8 @@ class SoftmaxEpilogue {
       }
       const int row = tile.row + 8 * r + lane_index() / 4;
       if (lane_index() % 4 != 0 || row < tile.first_row || row >= size) continue;
-      const int64_t index = int64_t{tile.first_col / Config::kN} * size + row;
+      const int64_t index =
+          int64_t{row} * ceil_div(p.vocabulary, Config::kN) + tile.first_col / Config::kN;
       p.partials[index] = softmax;
       if (kStatistics) p.statistics[index] = statistics;
     }
