@@ -71,11 +71,17 @@ void bind_planner(py::module_& m) {
       .def_readonly("pingpong", &Tile::pingpong)
       .def_readonly("masking", &Tile::masking);
   py::class_<Shape>(m, "Shape")
-      .def(py::init(
-               [](int64_t m, int64_t n, int64_t k, int terms, bool transposed_b, bool float_out) {
-                 return Shape{m, n, terms * ceil_div(k, kTileK), transposed_b, false, float_out};
-               }),
-           "m"_a, "n"_a, "k"_a, "terms"_a = 1, "transposed_b"_a = false, "float_out"_a = false);
+      .def(py::init([](int64_t m, int64_t n, int64_t k, int terms, bool transposed_b,
+                       bool float_out, int groups) {
+             return Shape{.m = m,
+                          .n = n,
+                          .k_blocks = terms * ceil_div(k, kTileK),
+                          .transposed_b = transposed_b,
+                          .float_out = float_out,
+                          .groups = groups};
+           }),
+           "m"_a, "n"_a, "k"_a, "terms"_a = 1, "transposed_b"_a = false, "float_out"_a = false,
+           "groups"_a = 0);
   py::class_<Grid>(m, "Grid")
       .def_readonly("splits", &Grid::splits)
       .def_readonly("multicast", &Grid::multicast);

@@ -46,6 +46,7 @@ class Shape:
         terms: int = 1,
         transposed_b: bool = False,
         float_out: bool = False,
+        groups: int = 0,
     ) -> None: ...
 
 class Grid:

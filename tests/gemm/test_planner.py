@@ -70,3 +70,18 @@ def test_a_large_product_is_not_split():
 def test_limits(size, message):
     with pytest.raises(RuntimeError, match=message):
         _C.plan(_C.Kind.linear, [_C.Shape(*size)], 132)
+
+
+@pytest.mark.parametrize("kind", [_C.Kind.grouped_gate_up, _C.Kind.grouped_linear])
+def test_a_cluster_shares_an_experts_weight_that_l2_cannot_hold(kind):
+    plan = _C.plan(kind, [_C.Shape(8192, 14336, 4096, groups=8)], 132)
+    assert plan.grids[0].multicast == _C.Multicast.b
+
+
+def test_small_experts_are_walked_row_after_row():
+    """So each row of x is read from memory once, and few experts' weights are in use at a time."""
+    kind = _C.Kind.grouped_gate_up
+    with constrained(kind, multicast=_C.Multicast.none):
+        plan = _C.plan(kind, [_C.Shape(65536, 768, 2048, groups=128)], 132)
+    rows = [plan.tiles_of(block)[0][1] for block in range(plan.blocks)]
+    assert rows == sorted(rows)

@@ -14,6 +14,9 @@ namespace {
 
 // The loss, which has a limit on its memory, keeps this much for the parts of a split product.
 constexpr double kDynamicPartBytes = 136 << 20;
+// An operand of up to this size stays in L2 while the other streams past it.
+constexpr double kResidentBytes = 16 << 20;
+constexpr int64_t kLeastSharingRows = 256;  // in a group, on average
 
 struct Candidate {
   Kind kind;
@@ -48,7 +51,6 @@ Multicast choose_multicast(const Tile& tile, int64_t tiles_m, int64_t tiles_n) {
 //
 // Where groups of rows divide M, each has its own B, so only A can stay.
 void choose_group(Grid& grid, const Tile& tile, int workers, bool keeps_a) {
-  constexpr double kResidentBytes = 16 << 20;
   const double unit_m = tile.m * (grid.multicast == Multicast::kB ? 2 : 1);
   const double unit_n = tile.n * (grid.multicast == Multicast::kA ? 2 : 1);
   const bool a_is_smaller = grid.units_m * unit_m < grid.units_n * unit_n;
@@ -153,6 +155,20 @@ Shape typical_shape(const Shape& grouped, const Tile& tile) {
   return shape;
 }
 
+// Whether groups divide M, and each one's B is so small that it stays in L2 for all its rows.
+bool has_resident_weights(Kind kind, const Shape& shape) {
+  const double weights = ungrouped(kind) == Kind::kGateUp ? 2 : 1;
+  return shape.groups && !shape.groups_divide_k &&
+         weights * shape.n * shape.k_blocks * 2 * kTileK <= kResidentBytes;
+}
+
+// Where groups divide M, a B that cannot stay in L2 comes from memory for each tile that reads it.
+// A cluster halves that, if the groups are long enough for both its tiles. The costs do not see it.
+bool shares_weights(Kind kind, const Shape& shape) {
+  return shape.groups && !shape.groups_divide_k && !has_resident_weights(kind, shape) &&
+         shape.m >= kLeastSharingRows * shape.groups;
+}
+
 // The schedule has room for the most tiles that the groups can have.
 Plan evaluate_grouped(const Candidate& c, const Shape& shape, int sm_count, Constraints constraints,
                       const Costs& costs) {
@@ -200,9 +216,11 @@ void check_request(Kind kind, std::span<const Shape> shapes, int sm_count) {
 
 }  // namespace
 
-Plan plan(Kind kind, std::span<const Shape> shapes, int sm_count, const Constraints& constraints,
+Plan plan(Kind kind, std::span<const Shape> shapes, int sm_count, const Constraints& given,
           const Costs& costs) {
   check_request(kind, shapes, sm_count);
+  Constraints constraints = given;
+  if (!given.multicast && shares_weights(kind, shapes[0])) constraints.multicast = Multicast::kB;
   const int64_t longest = std::ranges::max(shapes, {}, &Shape::k_blocks).k_blocks;
   const bool tile_is_forced = constraints.tile && size_t(*constraints.tile) < tiles(kind).size() &&
                               can_load({kind, *constraints.tile}, shapes);
@@ -236,6 +254,7 @@ Plan plan(Kind kind, std::span<const Shape> shapes, int sm_count, const Constrai
   for (Grid& grid : std::span(best->schedule.grids, shapes.size())) {
     choose_group(grid, tiles(kind)[best->tile], sm_count / best->schedule.cluster,
                  shapes[0].groups && !shapes[0].groups_divide_k);
+    if (has_resident_weights(kind, shapes[0])) grid.set_group(true, 1);
     if (constraints.group) grid.set_group(*constraints.group > 0, std::abs(*constraints.group));
   }
   return *best;
