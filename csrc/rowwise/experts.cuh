@@ -25,12 +25,13 @@ __device__ __forceinline__ Vector<T, 8>& eight(const Matrix& matrix, int64_t row
   return reinterpret_cast<Vector<T, 8>*>(matrix.at<T>(row, 0))[index];
 }
 
-// -1 for a choice that is skipped.
-__device__ __forceinline__ int expert_of(const Choices& choices, int choice) {
+// -1 for a choice that is skipped. Only one thread may check each choice: if many fail at once, the
+// first to stop the kernel can cut off the message.
+__device__ __forceinline__ int expert_of(const Choices& choices, int choice, bool checks) {
   const int64_t expert = choices.are_64_bit ? static_cast<const int64_t*>(choices.experts)[choice]
                                             : static_cast<const int*>(choices.experts)[choice];
   const bool expert_is_not_negative = expert >= 0;
-  assert(expert_is_not_negative);
+  if (checks) assert(expert_is_not_negative);
   return expert_is_not_negative && expert < choices.expert_count ? expert : -1;
 }
 

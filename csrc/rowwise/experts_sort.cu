@@ -22,7 +22,7 @@ __device__ __forceinline__ int count_run(const SortParams& p, int (&counters)[kM
   counters[threadIdx.x] = 0;
   __syncthreads();
   for (int choice = p.first() + threadIdx.x; choice < p.end(); choice += kSortThreads) {
-    if (const int expert = expert_of(p.routing.choices, choice); expert >= 0)
+    if (const int expert = expert_of(p.routing.choices, choice, true); expert >= 0)
       atomicAdd(&counters[expert], 1);
   }
   __syncthreads();
@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kSortThreads) place_kernel(const SortParams p)
   // The warps take their rows one after the other, which keeps the order.
   for (int round = p.first(); round < p.end(); round += kSortThreads) {
     const int choice = round + threadIdx.x, warps = min(32, ceil_div(p.end() - round, 32));
-    const int expert = choice < p.end() ? expert_of(routing.choices, choice) : -1;
+    const int expert = choice < p.end() ? expert_of(routing.choices, choice, false) : -1;
     const float score = expert >= 0 ? score_of(routing.choices, choice) : 0;
     const unsigned alike = __match_any_sync(~0u, expert);
     const int rank = __popc(alike & ((1u << threadIdx.x % 32) - 1));

@@ -45,7 +45,8 @@ __global__ void __launch_bounds__(kThreads) hidden_kernel(const StreamedExperts 
   await_previous_kernel();
   const int choice = blockIdx.x % a.choices.count(), h = a.hidden.cols, width = a.x.cols / 8;
   const int unit = blockIdx.x / a.choices.count() * kWarps + threadIdx.x / 32;
-  const int expert = expert_of(a.choices, choice), token = choice / a.choices.per_token();
+  const int expert = expert_of(a.choices, choice, unit == 0 && threadIdx.x == 0);
+  const int token = choice / a.choices.per_token();
   if (expert < 0) return;
   const int gate_row = a.gate.interleaved ? 2 * unit : unit,
             up_row = gate_row + (a.gate.interleaved ? 1 : h);
@@ -85,7 +86,8 @@ __global__ void __launch_bounds__(kThreads) output_kernel(const StreamedExperts 
   // The kernel before this one has already waited for the choices.
   if (threadIdx.x < k * kOutputs &&
       2 * a.choices.count() * a.y.cols * a.hidden.cols <= kMostPrefetchedBytes) {
-    if (const int expert = expert_of(a.choices, token * k + threadIdx.x / kOutputs); expert >= 0) {
+    if (const int expert = expert_of(a.choices, token * k + threadIdx.x / kOutputs, false);
+        expert >= 0) {
       const auto* row = row_of<T>(a.down, expert, first_output + threadIdx.x % kOutputs);
       asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(16 * width));
     }
@@ -96,7 +98,7 @@ __global__ void __launch_bounds__(kThreads) output_kernel(const StreamedExperts 
 #pragma unroll 2
   for (int position = threadIdx.x; position < k * width; position += kThreads) {
     const int choice = token * k + position / width, index = position % width;
-    const int expert = expert_of(a.choices, choice);
+    const int expert = expert_of(a.choices, choice, false);
     if (expert < 0) continue;
     Vector<T, 8> weights[kOutputs];
 #pragma unroll
