@@ -41,7 +41,7 @@ def save_for_backward(ctx: Any, *values: Any) -> None:
         ctx.save_for_backward(*values)
         return
     ctx.aside = aside = {
-        index: value if type(value) is Quantized else value.detach()
+        index: value if isinstance(value, Quantized) else value.detach()
         for index, value in enumerate(values)
         if type(value) is Quantized
         or (is_checkpointed and type(value) is Parameter and value.requires_grad)
