@@ -147,7 +147,7 @@ def jobs(size: Case, rank: int | None, name: str) -> dict[str, Job]:
     module = build(size, rank, "batched_mm" if name == "batched" else "grouped_mm")
     call = contender(name, module, rank)
     if rank and name == "compile":
-        # PEFT gives the module a new class in each call, so it is compiled again up to this limit.
+        # PEFT's wrappers are compiled again in each call, until they reach this limit.
         for _ in range(torch._dynamo.config.recompile_limit + 1):
             call(x, next(routings), scores)
     return runner.whole_passes(
