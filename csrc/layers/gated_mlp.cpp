@@ -76,6 +76,8 @@ void gated_mlp_backward(Queue& queue, GatedMlp mlp, const MlpBackward& pass) {
   check(recomputes || through_gate == bool(kept.gate),
         "the saved activations are not those that the wanted gradients need");
 
+  if (mlp.gate.dbias) queue.pool_scratch();  // for the parts of each bias's gradient
+
   // A running fp32 total of the weight gradients takes as much memory as 2D tokens' activations.
   const int64_t t = pass.dy.rows, most = efficient_tokens(mlp.down.inputs);
   const int64_t length = recomputes && t > most + 2 * mlp.gate.inputs ? chunk_length(t, most) : t;

@@ -1,9 +1,9 @@
 """What autocast does to an op's inputs."""
 
 import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -12,8 +12,11 @@ from torch.amp.autocast_mode import is_autocast_available
 from xops._ops.cast import cast
 from xops.functional.saving import owns_saved
 
-_CASTABLE = (torch.float32, torch.bfloat16, torch.float16)  # autocast leaves float64 alone
-_saved_copies: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # by the weight's id
+_CASTABLE = {torch.float32, torch.bfloat16, torch.float16}  # autocast leaves float64 alone
+_CAST_TO = {dtype: _CASTABLE - {dtype} for dtype in (*_CASTABLE, torch.float64)}
+# By the weight's id. A WeakValueDictionary would take each call several microseconds.
+_saved_copies: dict[int, weakref.ref[Tensor]] = {}
+_MOST_SAVED_COPIES = 1 << 14
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
@@ -56,20 +59,23 @@ def is_saved_elsewhere(weight: Any, copy: Any) -> bool:
     """
     if copy is weight or not owns_saved(copy):
         return False
-    return _saved_copies.setdefault(id(weight), copy) is not copy
+    if (earlier := _saved_copies.get(id(weight))) and earlier() is not None:
+        return True
+    if len(_saved_copies) == _MOST_SAVED_COPIES:
+        _saved_copies.clear()
+    _saved_copies[id(weight)] = weakref.ref(copy)
+    return False
 
 
 def cast_all(inputs: Sequence[Any], dtype: torch.dtype) -> list[Any]:
     """Casts the floating-point tensors among the inputs, in one launch."""
-    results, indices, tensors = list(inputs), [], []
-    for index, value in enumerate(inputs):
-        if isinstance(value, Tensor) and (own := value.dtype) is not dtype and own in _CASTABLE:
-            indices.append(index)
-            tensors.append(value)
-    if tensors:
-        for index, copy in zip(indices, cast(tensors, dtype), strict=True):
-            results[index] = copy
-    return results
+    others = _CAST_TO[dtype]
+    tensors = [value for value in inputs if isinstance(value, Tensor) and value.dtype in others]
+    copies: list[Any] = cast(tensors, dtype) if tensors else []
+    if len(copies) == len(inputs):
+        return copies
+    copy_of = dict(zip(map(id, tensors), copies, strict=True))
+    return [copy_of.get(id(value), value) for value in inputs]
 
 
 def promote_under_autocast(first: Tensor, second: Any) -> tuple[Tensor, Any]:

@@ -1,10 +1,15 @@
 #include "gemm/sm90/tensor_map.h"
 
+#include <array>
+#include <utility>
+#include <vector>
+
 #include "common/driver.h"
 
 namespace xops::gemm {
+namespace {
 
-CUtensorMap make_tensor_map(const Matrix& m, int box_rows, const Slices& slices) {
+CUtensorMap encode_map(const Matrix& m, int box_rows, const Slices& slices) {
   static const auto encode =
       driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   check(row_major(m), "TMA cannot address this matrix");
@@ -24,6 +29,20 @@ CUtensorMap make_tensor_map(const Matrix& m, int box_rows, const Slices& slices)
                              std::to_string(status));
   }
   return map;
+}
+
+}  // namespace
+
+// A training step has the same matrices as the one before it, so each thread remembers recent maps.
+CUtensorMap make_tensor_map(const Matrix& m, int box_rows, const Slices& slices) {
+  constexpr int kIndexBits = 8;
+  using Key = std::array<int64_t, 8>;
+  thread_local std::vector<std::pair<Key, CUtensorMap>> recent(1 << kIndexBits);
+  const Key key{int64_t(m.data), m.rows,   m.cols,       m.row_stride,
+                m.col_stride,    box_rows, slices.count, slices.stride};
+  auto& entry = recent[uint64_t(key[0] + box_rows) * 0x9e3779b97f4a7c15 >> (64 - kIndexBits)];
+  if (entry.first != key) entry = {key, encode_map(m, box_rows, slices)};
+  return entry.second;
 }
 
 }  // namespace xops::gemm
