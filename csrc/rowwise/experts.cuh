@@ -25,6 +25,14 @@ __device__ __forceinline__ Vector<T, 8>& eight(const Matrix& matrix, int64_t row
   return reinterpret_cast<Vector<T, 8>*>(matrix.at<T>(row, 0))[index];
 }
 
+template <class T>
+__device__ __forceinline__ float add_products(const Vector<T, 8>& a, const Vector<T, 8>& b,
+                                              float sum) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) sum = fmaf(a[i], b[i], sum);
+  return sum;
+}
+
 // -1 for a choice that is skipped. Only one thread may check each choice: if many fail at once, the
 // first to stop the kernel can cut off the message.
 __device__ __forceinline__ int expert_of(const Choices& choices, int choice, bool checks) {

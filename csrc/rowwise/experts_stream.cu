@@ -7,9 +7,7 @@ namespace xops::rowwise {
 namespace {
 
 constexpr int kWarps = kThreads / 32;
-constexpr int kOutputs = 4;  // of y, for each block
-// Down projections of up to this size fit into L2 beside the rest.
-[[maybe_unused]] constexpr int64_t kMostPrefetchedBytes = 32 << 20;
+constexpr int kOutputs = 2;  // of y, for each block
 
 template <class T>
 __device__ __forceinline__ const Vector<T, 8>* row_of(const StackedLinear& layer, int expert,
@@ -28,14 +26,6 @@ template <class T>
 __device__ __forceinline__ Vector<T, 8> streamed(const Vector<T, 8>* place) {
   const uint4 words = __ldcs(reinterpret_cast<const uint4*>(place));
   return {words.x, words.y, words.z, words.w};
-}
-
-template <class T>
-__device__ __forceinline__ float add_products(const Vector<T, 8>& a, const Vector<T, 8>& b,
-                                              float sum) {
-#pragma unroll
-  for (int i = 0; i < 8; ++i) sum = fmaf(a[i], b[i], sum);
-  return sum;
 }
 
 // A warp has one hidden value of one choice.
@@ -82,28 +72,19 @@ template <class T>
 __global__ void __launch_bounds__(kThreads) output_kernel(const StreamedExperts a) {
   const int token = blockIdx.x % a.y.rows, first_output = blockIdx.x / a.y.rows * kOutputs;
   const int k = a.choices.per_token(), width = a.hidden.cols / 8;
-#if __CUDA_ARCH__ >= 900
   // The kernel before this one has already waited for the choices.
-  if (threadIdx.x < k * kOutputs &&
-      2 * a.choices.count() * a.y.cols * a.hidden.cols <= kMostPrefetchedBytes) {
-    if (const int expert = expert_of(a.choices, token * k + threadIdx.x / kOutputs, false);
-        expert >= 0) {
-      const auto* row = row_of<T>(a.down, expert, first_output + threadIdx.x % kOutputs);
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(16 * width));
-    }
-  }
-#endif
-  await_previous_kernel();
   float sums[kOutputs] = {};
-#pragma unroll 2
-  for (int position = threadIdx.x; position < k * width; position += kThreads) {
+  for (int first = 0; first < k * width; first += kThreads) {
+    const int position = first + threadIdx.x;
     const int choice = token * k + position / width, index = position % width;
-    const int expert = expert_of(a.choices, choice, false);
-    if (expert < 0) continue;
+    const int expert = position < k * width ? expert_of(a.choices, choice, false) : -1;
     Vector<T, 8> weights[kOutputs];
 #pragma unroll
-    for (int i = 0; i < kOutputs; ++i)
+    for (int i = 0; i < kOutputs && expert >= 0; ++i)
       weights[i] = streamed(row_of<T>(a.down, expert, first_output + i) + index);
+    // The first weights set out while the hidden values are still being computed.
+    if (first == 0) await_previous_kernel();
+    if (expert < 0) continue;
     const Vector<T, 8> hidden = eight<T>(a.hidden, choice, index);
     const float score = score_of(a.choices, choice);
 #pragma unroll
