@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 
-import pytest
 import torch
 import torch.nn.functional as F
 
 import xops
 from tests.inputs import tensor
 from tests.references import widen
-from tests.support import draws_for, on_tier
+from tests.support import draws_for
 from xops._ops.activation import GELU, GELU_TANH, SILU
 from xops._ops.expert_gate import Gate
 from xops.functional.experts import routed_experts
@@ -29,12 +28,6 @@ _SCALES = (0.5, 2.0)
 # Multiples of these make gate and up exact in 16 bits.
 _STEPS = {"x": 1, "w12": 1 / 8, "b12": 1 / 8, "lora_a12": 1 / 8, "lora_b12": 1 / 4}
 BELOW_THE_GATE = tuple(_STEPS)
-
-
-# Off Hopper, a gate that is not plain is all PyTorch.
-on_cpu_and_hopper = pytest.mark.parametrize(
-    "place", ["cpu", pytest.param("cuda", marks=pytest.mark.hopper)]
-)
 
 
 def choose(routing, tokens, k, count, device):
@@ -154,6 +147,5 @@ def check_experts_in_kernels(device, *args, **options):
     if device == "cpu":
         return check_experts(device, *args, **options)
     before = xops._C.calls_on(xops._C.Tier.reference)
-    with on_tier("hopper"):
-        check_experts(device, *args, **options)
+    check_experts(device, *args, **options)
     assert xops._C.calls_on(xops._C.Tier.reference) == before

@@ -17,6 +17,7 @@ from tests.lora import Adapted, residual_mlp
 from tests.references import both_log_probs, both_losses, fused_norm
 from tests.support import constrained, step
 from xops import _C
+from xops.testing import limit_tier
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # where only this script is put to the test
 
@@ -59,8 +60,16 @@ def experts():
         for tile in range(len(_C.tiles(kind))):
             with constrained(kind, tile=tile, multicast=multicast):
                 step(case.fused, inputs)
+                if kind == _C.Kind.grouped_gate_up:  # which gathers x if it has no adapters
+                    xops.moe_swiglu(
+                        *[inputs[name] for name in ("x", "w12", "w3", "experts", "scores")]
+                    )
     case = Routed(GATES["gpt_oss"], transposed=True)
     step(case.fused, case.inputs(DEVICE, routing="one expert"))
+    case = Routed(ranks=(16, 8))
+    for tier in ("hopper", "portable"):
+        with limit_tier(tier):
+            step(case.fused, case.inputs(DEVICE, torch.float16, routing="skipped"))
     xops.moe_swiglu(*Routed().inputs(DEVICE, t=1, routing="skipped", trained=()).values())
 
 

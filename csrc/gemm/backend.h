@@ -22,6 +22,9 @@ struct BackendTraits {
   // Whether a result with a bias, a dynamic extent and gaps between its rows takes twice its
   // memory.
   bool copies_biased_result;
+  // Whether a grouped product can gather an operand and have a gate. If not, it is PyTorch's own,
+  // which allocates its result.
+  bool fuses_groups;
 };
 
 class Backend : public BackendTraits {

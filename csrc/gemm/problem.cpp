@@ -12,6 +12,7 @@ const char* name_of(Part part) {
     case Part::kDropout: return "dropout on A";
     case Part::kDynamicExtent: return "a dynamic extent";
     case Part::kGroups: return "groups of rows";
+    case Part::kGather: return "gathered rows";
     case Part::kOperandSums: return "the sums of A's rows";
     case Part::kBias: return "a bias";
     case Part::kResidual: return "a residual";
@@ -52,17 +53,17 @@ bool is_well_formed(const Gemm& g) {
   const auto fits = [&](const Term& t) {
     return !t.a || (t.b && is_typed(t.a) && is_typed(t.b) && is_typed(t.up_b) &&
                     bool(t.up_b) == g.gate.has_value() && t.a.cols == t.b.cols &&
-                    (!t.a.dropout || &t == &first) && !t.b.dropout && !t.up_b.dropout);
+                    (!(t.a.dropout || t.a.sources) || &t == &first) && !t.b.sources &&
+                    !t.b.dropout && !t.up_b.dropout);
   };
   const auto is_result = [&](const Matrix& m) { return is_typed(m) || m.dtype == DType::kFloat32; };
   const bool is_alone = !g.terms[1].a && !g.terms[2].a && !g.lora.a;
   return first.a && fits(first) && fits(g.terms[1]) && fits(g.terms[2]) && fits(g.lora) &&
          is_typed(g.bias) && is_typed(g.residual) && is_result(g.out) && is_result(g.a_sums) &&
-         (is_alone || !(first.a.dropout || g.a_sums)) &&
+         (is_alone || !(first.a.dropout || first.a.sources || g.a_sums)) &&
          !(g.accumulate && (g.bias || g.residual)) &&
          (!g.grouping.is_k || (is_alone && !g.bias && !g.gate && !g.gate_grad)) &&
-         (!g.gate_grad ||
-          (g.grouping ? g.gate_grad->scores && !sums_columns(*g.gate_grad) : !g.gate_grad->scores));
+         (!g.gate_grad || !(g.grouping ? sums_columns(*g.gate_grad) : bool(g.gate_grad->scores)));
 }
 
 }  // namespace
@@ -76,6 +77,7 @@ Parts parts_of(const Gemm& g) {
   parts.add(Part::kDropout, bool(g.terms[0].a.dropout));
   parts.add(Part::kDynamicExtent, bool(g.extent));
   parts.add(Part::kGroups, bool(g.grouping));
+  parts.add(Part::kGather, g.terms[0].a.sources);
   parts.add(Part::kOperandSums, bool(g.a_sums));
   parts.add(Part::kBias, bool(g.bias));
   parts.add(Part::kResidual, bool(g.residual));

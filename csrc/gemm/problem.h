@@ -18,6 +18,7 @@
 namespace xops::gemm {
 
 inline constexpr int kMaxTerms = 3;
+inline constexpr int64_t kMaxGatheredStride = 1 << 29;
 inline constexpr int kMaxProblems = 4;  // independent products in one launch
 
 // A mask over a row-major matrix that is the operand, or the operand's transpose.
@@ -38,6 +39,8 @@ struct Operand : Matrix {
 
   OperandMask dropout;
   int64_t group_stride = 0;  // from this matrix to the next group's, where each has its own
+  // Gathers the rows of a lone term's A: for each, the row of memory that holds it.
+  const int* sources = nullptr;
 };
 
 struct Term {
@@ -95,8 +98,8 @@ struct GateGrad {
   Matrix dup;             // required
   Matrix hidden;          // gets the Gate's result again
   Matrix column_sums[2];  // of `out` and of `dup`, one row each
-  // In place of those sums, a grouped product has a score for each row, which multiplies all three
-  // of its results.
+  // In place of those sums, a grouped product can have a score for each row, which multiplies all
+  // three of its results.
   const float* scores;
   Matrix score_gradients;  // one row, in fp32
 };
@@ -147,6 +150,7 @@ enum class Part {
   kDropout,
   kDynamicExtent,
   kGroups,
+  kGather,
   kOperandSums,
   kBias,
   kResidual,

@@ -115,6 +115,18 @@ void Queue::sum_columns(const Matrix& matrix, const Matrix& sums) {
   if (!record) runtime.sum_columns(matrix, sums);
 }
 
+void Queue::run(gemm::Gemm product, const Result& result) {
+  // PyTorch's own memory can be the result, which spares a copy of every expert's gradient.
+  if (product.grouping && !backend.fuses_groups && result.dtype == dtype) {
+    settle();
+    runtime.multiply_groups(product.terms[0], product.grouping, result);
+    return;
+  }
+  product.name = result.name;
+  product.out = place(result);
+  run(product);
+}
+
 void Queue::run_together(std::span<const gemm::Gemm> batch) {
   launch_copies();
   for (const gemm::Gemm& g : batch) {

@@ -16,6 +16,8 @@ namespace gemm {
 struct Launch;
 }
 
+struct Result;
+
 // What a queue needs from PyTorch.
 class Runtime {
  public:
@@ -26,6 +28,9 @@ class Runtime {
   // out = a b' + addend, through cuBLAS. The addend is absent, a bias or `out` itself.
   virtual void multiply(const Matrix& a, const Matrix& b, const Matrix& addend,
                         const Matrix& out) = 0;
+  // Each group's a b', through PyTorch. It becomes `result` if that is wanted, and else scratch.
+  virtual Matrix multiply_groups(const gemm::Term& term, const gemm::Grouping& grouping,
+                                 const Result& result) = 0;
   virtual void sum_columns(const Matrix& matrix, const Matrix& sums) = 0;
 };
 
@@ -107,6 +112,8 @@ class Queue {
   void sum_columns(const Matrix& matrix, const Matrix& sums);
 
   void run(const gemm::Gemm& product) { run_together({&product, 1}); }
+  // For a plain product of one term, whose `out` is a result that has not been placed yet.
+  void run(gemm::Gemm product, const Result& result);
   void run_together(std::span<const gemm::Gemm> batch);
   // A list to collect products in, until the next call of this. Each thread has one, so that it
   // allocates nothing on the host.

@@ -12,6 +12,9 @@ class Pretence final : public Runtime {
   void release(void*) override {}
   void* result(int index) override { return reinterpret_cast<void*>(int64_t{index + 256} << 48); }
   void multiply(const Matrix&, const Matrix&, const Matrix&, const Matrix&) override {}
+  Matrix multiply_groups(const gemm::Term&, const gemm::Grouping&, const Result&) override {
+    return {};
+  }
   void sum_columns(const Matrix&, const Matrix&) override {}
 
  private:

@@ -49,16 +49,20 @@ std::optional<int64_t> offset_in(const Tensor& tensor, const void* address) {
 
 }  // namespace
 
+Tensor Call::borrow(const Matrix& m, bool as_vector) const {
+  const int64_t sizes[] = {m.rows, m.cols}, strides[] = {m.row_stride, m.col_stride};
+  return borrow(m.data, SizesView(sizes + as_vector, 2 - as_vector), strides + as_vector,
+                type_code(m.dtype));
+}
+
 // A tensor over a bare address would make PyTorch ask the driver which device that is on. During
 // the capture of a graph, memory from cudaMallocAsync is on none yet.
-Tensor Call::borrow(const Matrix& m, bool as_vector) const {
-  const int64_t all_sizes[] = {m.rows, m.cols}, all_strides[] = {m.row_stride, m.col_stride};
-  const int64_t dim = 2 - as_vector, *sizes = all_sizes + as_vector,
-                *strides = all_strides + as_vector;
-  const TypeCode type = type_code(m.dtype);
+Tensor Call::borrow(const void* start, SizesView all_sizes, const int64_t* strides,
+                    TypeCode type) const {
+  const int64_t dim = all_sizes.size(), *sizes = all_sizes.data();
   AtenTensorHandle handle;
   for (const Tensor& block : scratch_) {
-    const auto offset = offset_in(block, m.data);
+    const auto offset = offset_in(block, start);
     if (!offset) continue;
     TORCH_ERROR_CODE_CHECK(
         aoti_torch__alloc_from_pool(block.get(), *offset, type, dim, sizes, strides, &handle));
@@ -66,10 +70,10 @@ Tensor Call::borrow(const Matrix& m, bool as_vector) const {
   }
   for (const Tensors* tensors : {&owners_, &results_}) {
     for (const Tensor& owner : *tensors) {
-      const auto offset = offset_in(owner, m.data);
+      const auto offset = offset_in(owner, start);
       if (!offset || type_code(owner) != type) continue;
-      TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(owner.get(), dim, sizes, strides,
-                                                            *offset / size_of(m.dtype), &handle));
+      TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(
+          owner.get(), dim, sizes, strides, *offset / owner.element_size(), &handle));
       return Tensor(handle);
     }
   }
@@ -96,6 +100,30 @@ void Call::multiply(const Matrix& a, const Matrix& b, const Matrix& addend, cons
                   ? aoti_torch_cuda_addmm_out(to.get(), added.get(), left.get(), right.get(), 1, 1)
                   : aoti_torch_cuda_mm_out(to.get(), left.get(), right.get()),
               "multiplying matrices");
+}
+
+Matrix Call::multiply_groups(const gemm::Term& term, const gemm::Grouping& grouping,
+                             const Result& result) {
+  const gemm::Operand &a = term.a, &b = term.b;
+  const int64_t groups = grouping.rows->count, unit = 1;
+  const int64_t sizes[] = {groups, b.cols, b.rows},
+                strides[] = {b.group_stride, b.col_stride, b.row_stride};
+  const Tensor right =
+      grouping.is_k ? borrow(b.t()) : borrow(b.data, sizes, strides, type_code(b.dtype));
+  const OptionalTensor ends =
+      borrow(grouping.rows->offsets + 1, SizesView(groups), &unit, aoti_torch_dtype_int32());
+  using torch::stable::detail::from;
+  StableIValue stack[] = {from(borrow(a)), from(right), from(ends), from(std::nullopt),
+                          from(std::nullopt)};
+  const int64_t rows = a.rows * (grouping.is_k ? groups : 1);
+  check_torch(torch_call_dispatcher("aten::_grouped_mm", "", stack, TORCH_ABI_VERSION),
+              "multiplying groups of rows", rows * b.rows * size_of(a.dtype));
+  const Tensor product = torch::stable::detail::to<Tensor>(stack[0]);
+  if (result)
+    declared(result.index).tensor = product;
+  else
+    scratch_.push_back(product);
+  return {product.data_ptr(), rows, b.rows, b.rows, 1, a.dtype};
 }
 
 // PyTorch's own form of this cannot add to its result, and fails under allow_fp16_accumulation.

@@ -77,6 +77,12 @@ Tier tier_for(const Tensor& tensor) {
   return choose_tier(capability, kernel_dtype(type_code(tensor))).tier;
 }
 
+cudaStream_t current_stream(int device) {
+  void* handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &handle));
+  return static_cast<cudaStream_t>(handle);
+}
+
 int64_t token_count(const Tensor& tensor) { return row_count(tensor.sizes()); }
 
 Sizes with_width(const Tensor& tensor, int64_t width) {
@@ -91,9 +97,7 @@ Call::Call(const Tensor& first)
       queue(*this, counted_backend(first), stream_, dtype_of(first)) {
   // The guard makes no context current, and the driver cannot encode a TMA descriptor without one.
   stream_.context = current_context(stream_.device);
-  void* handle;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(stream_.device.index, &handle));
-  stream_.handle = static_cast<cudaStream_t>(handle);
+  stream_.handle = current_stream(stream_.device.index);
   owners_.reserve(32);
   results_.reserve(8);
 }
@@ -164,8 +168,12 @@ Result Call::declare(int index, const char* name, SizesView sizes, DType dtype) 
   return {name, index, row_count(sizes), sizes.back(), dtype};
 }
 
+Call::Declared& Call::declared(int index) {
+  return *std::ranges::find(declared_, index, &Declared::index);
+}
+
 void* Call::result(int index) {
-  Declared& own = *std::ranges::find(declared_, index, &Declared::index);
+  Declared& own = declared(index);
   if (!own.tensor) note_owner(own.tensor.emplace(empty(own.sizes, type_code(own.dtype))));
   return own.tensor->data_ptr();
 }

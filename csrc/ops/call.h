@@ -35,6 +35,8 @@ std::optional<DType> kernel_dtype(TypeCode type);
 DType dtype_of(const Tensor& tensor);  // which has to be one of those
 Tier tier_for(const Tensor& tensor);
 
+cudaStream_t current_stream(int device);
+
 // The product of all sizes but the last.
 int64_t token_count(const Tensor& tensor);
 
@@ -99,15 +101,19 @@ class Call final : public Runtime {
     OptionalTensor tensor;
   };
 
+  Declared& declared(int index);
   void* allocate(int64_t bytes) override;
   void release(void* memory) override;
   void* result(int index) override;
   // These are in blas.cpp.
   void multiply(const Matrix& a, const Matrix& b, const Matrix& addend, const Matrix& out) override;
   void multiply_into_float(const Matrix& a, const Matrix& b, const Matrix& out, bool accumulate);
+  Matrix multiply_groups(const gemm::Term& term, const gemm::Grouping& grouping,
+                         const Result& result) override;
   void sum_columns(const Matrix& matrix, const Matrix& sums) override;
   // A tensor over the matrix's memory, for PyTorch's own kernels. A vector drops its one row.
   Tensor borrow(const Matrix& matrix, bool as_vector = false) const;
+  Tensor borrow(const void* start, SizesView sizes, const int64_t* strides, TypeCode type) const;
 
   // For the status of a call into PyTorch that needs up to `bytes` of memory of its own.
   void check_torch(int status, const char* action, int64_t bytes = 0) const;

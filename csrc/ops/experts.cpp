@@ -29,11 +29,12 @@ struct Arguments {
   int64_t outputs(const Tensor& stack) const { return stack.size(transposed ? 2 : 1); }
   bool has_adapters() const { return gate_up.a || down.a; }
 
-  // Whether the kernels take these sizes and dtypes. The reference kernel takes all others.
-  bool suit_the_kernels() const {
+  // The reference tier takes all sizes and dtypes that the kernels do not.
+  Tier tier() const {
     XOPS_REQUIRE(first.dim() >= 1 && experts.dim() == first.dim() && settings.size() == 5);
+    const Tier own = tier_for(first);
     bool suit = first.numel() > 0 && experts.numel() > 0 && kernel_dtype(type_code(scores)) &&
-                tier_for(first) != Tier::kReference && size_of(dtype_of(first)) == 2;
+                own != Tier::kReference && size_of(dtype_of(first)) == 2;
     for (const LayerTensors* layer : {&gate_up, &down}) {
       XOPS_REQUIRE(layer->weight.dim() == 3 && layer->a.has_value() == layer->b.has_value());
       XOPS_REQUIRE(!layer->a || layer->a->dim() == 3);
@@ -41,7 +42,7 @@ struct Arguments {
       for (const int64_t size : {layer->weight.size(1), layer->weight.size(2), rank})
         suit &= size > 0 && size % 8 == 0;
     }
-    return suit && count() > 0 && count() <= rowwise::kMaxExperts;
+    return suit && count() > 0 && count() <= rowwise::kMaxExperts ? own : Tier::kReference;
   }
 };
 
@@ -100,6 +101,7 @@ class Unpacker {
     require_like(kGradientNames[input] + 1, arguments_.first, given, sizes);
     wanted = gradient(input, sizes, call_.dtype());
     const Tensor tensor = addressable(given);
+    call_.note_owner(tensor);
     gemm::Operand first = Matrix{tensor.data_ptr(), rows, cols, tensor.stride(1), 1, call_.dtype()};
     first.group_stride = tensor.stride(0);
     return arguments_.transposed ? first.t() : first;
@@ -125,9 +127,24 @@ class Unpacker {
 // Streaming reads an expert's weights once for each choice. That beats a sort and a GEMM while few
 // choices meet in one expert, and PyTorch's grouped product for somewhat longer.
 bool streams(const Arguments& a, Tier tier) {
-  const int64_t most = tier == Tier::kHopper ? a.count() / 4 : 2 * a.count();
+  const int64_t most = tier == Tier::kHopper ? a.count() / 2 : 2 * a.count();
   return !a.transposed && !a.has_adapters() &&
          (token_count(a.first) == 1 || a.experts.numel() <= most);
+}
+
+// Whether the call goes to csrc/layers/experts.cpp, unless it streams.
+//
+// Off Hopper its products are PyTorch's. Those wait for the GPU and loop over the experts, unless
+// they have a kernel. In a CUDA graph or for few rows, the reference kernel has a better way.
+bool sorts(const Arguments& a, Tier tier) {
+  if (tier != Tier::kPortable) return tier == Tier::kHopper;
+  if (a.count() == rowwise::kMaxExperts) return false;  // one more than PyTorch takes
+  const int device = a.first.get_device_index(),
+            generation = device_properties(device).capability / 10;
+  if (dtype_of(a.first) == DType::kBFloat16 && (generation == 9 || generation == 10)) return true;
+  cudaStreamCaptureStatus capture;
+  check_cuda(cudaStreamIsCapturing(current_stream(device), &capture), "asking about the stream");
+  return capture == cudaStreamCaptureStatusNone && a.experts.numel() > a.count();
 }
 
 enum Span { kWhole, kToHidden, kFromHidden };
@@ -147,10 +164,10 @@ Tensors forward(Tensor x, Tensor experts, Tensor scores, Tensor w12, Tensor w3, 
                             settings,
                             interleaved,
                             transposed};
-  const Tier tier = arguments.suit_the_kernels() ? tier_for(x) : Tier::kReference;
+  const Tier tier = arguments.tier();
   const bool is_streamed =
       Part == kWhole && tier != Tier::kReference && !saves && streams(arguments, tier);
-  if (tier != Tier::kHopper && !is_streamed) {
+  if (!is_streamed && !sorts(arguments, tier)) {
     return run_reference<Tensors>(kForwardNames[Part], x, experts, scores, w12, w3, b12, b3,
                                   lora_a12, lora_b12, lora_a3, lora_b3, activation, settings,
                                   interleaved, transposed, saves);
@@ -192,7 +209,7 @@ Tensors backward(OptionalTensor x, Tensor experts, Tensor scores, Tensor w12, Te
                             settings,
                             interleaved,
                             transposed};
-  if (!arguments.suit_the_kernels() || tier_for(dy) != Tier::kHopper) {
+  if (!sorts(arguments, arguments.tier())) {
     return run_reference<Tensors>("experts_backward", x, experts, scores, w12, w3, b12, b3,
                                   lora_a12, lora_b12, lora_a3, lora_b3, activation, settings,
                                   interleaved, transposed, dy, saved, wanted, in_float,

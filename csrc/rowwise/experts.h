@@ -32,6 +32,7 @@ struct Routing {
   Choices choices;
   RowGroups groups;
   int* rows;      // of each choice, or -1 if it is skipped
+  int* tokens;    // of each row
   float* scores;  // of each row
 };
 
@@ -49,13 +50,25 @@ void spread_tokens(const Routing& routing, const Matrix& tokens, bool scored, co
 void collect_tokens(const Routing& routing, const Matrix& rows, bool scored, const Matrix& tokens,
                     const Stream& stream);
 
-// Each choice gets its row's value, or 0. `of_choices` is dense, in any dtype.
-void unsort(const Routing& routing, const float* of_rows, const Matrix& of_choices,
-            const Stream& stream);
+// A score's gradient is the dot product of its token's dy with its row's result, or 0 if it is
+// skipped.
+struct ScoreGradients {
+  Routing routing;
+  Matrix dy, results;
+  // In place of the results: each row's dot product without the bias, and any biases.
+  const float* sums;
+  Matrix biases;
+  Matrix dscores;  // dense, in any dtype
+};
+void score_gradients(const ScoreGradients& args, const Stream& stream);
 
-// Each expert's row of `sums`, in any dtype, gets the sum of its rows. With `scored`, each is
-// multiplied by its score.
-void sum_by_expert(const Routing& routing, const Matrix& rows, bool scored, const Matrix& sums,
+// Adds to each row its group's row of `biases`.
+void add_biases(const RowGroups& groups, const Matrix& biases, const Matrix& rows,
+                const Stream& stream);
+
+// Each expert's row of `sums`, in any dtype, gets the sum of its rows. With `of_tokens`, `values`
+// has a row for each token, and a choice's row is that times its score.
+void sum_by_expert(const Routing& routing, const Matrix& values, bool of_tokens, const Matrix& sums,
                    const Stream& stream);
 
 // An ExpertGate, for the gates that no epilogue has. Every matrix but `gate_up` is optional.

@@ -1,5 +1,5 @@
-// The kernels that move values between tokens and their choices' rows, each expert's sum of its
-// rows, and the unfused gate.
+// The experts' kernels around the products: between tokens and their choices' rows, for the scores'
+// and the biases' gradients, and for the biases and gates that no epilogue has.
 #include "rowwise/experts.cuh"
 #include "rowwise/team.cuh"
 
@@ -79,29 +79,59 @@ __global__ void __launch_bounds__(kThreads) collect_kernel(const MoveParams p) {
   Share<8>{token, 8 * index, 1, 0, true}.store(p.tokens, sums);
 }
 
-struct UnsortParams {
-  const int* rows;
-  const float* of_rows;
-  Matrix of_choices;
+// A warp has one choice.
+template <class T>
+__global__ void __launch_bounds__(kThreads) score_gradient_kernel(const ScoreGradients a) {
+  await_previous_kernel();
+  const Choices& choices = a.routing.choices;
+  const int choice = thread_index() / 32, lane = threadIdx.x % 32;
+  if (choice >= choices.count()) return;
+  const int row = a.routing.rows[choice], token = choice / choices.per_token();
+  float sum = row >= 0 && a.sums && lane == 0 ? a.sums[row] : 0;
+  if (const Matrix& rest = a.results ? a.results : a.biases; row >= 0 && rest) {
+    const int own = a.results ? row : expert_of(choices, choice, false);
+#pragma unroll 4
+    for (int index = lane; index < rest.cols / 8; index += 32)
+      sum = add_products(eight<T>(rest, own, index), eight<T>(a.dy, token, index), sum);
+  }
+  sum = Team(32).sum(sum);
+  if (lane != 0) return;
+  with_type(a.dscores.dtype, [&]<class Out>(Out) {
+    static_cast<Out*>(a.dscores.data)[choice] = from_float<Out>(sum);
+  });
+}
+
+struct BiasParams {
+  RowTiles tiles;
+  Matrix biases, rows;
 };
 
-__global__ void __launch_bounds__(kThreads) unsort_kernel(const UnsortParams p) {
+// A block has one tile of rows.
+template <class T>
+__global__ void __launch_bounds__(kThreads) add_biases_kernel(const BiasParams p) {
   await_previous_kernel();
-  if (thread_index() >= p.of_choices.rows * p.of_choices.cols) return;
-  const int row = p.rows[thread_index()];
-  with_type(p.of_choices.dtype, [&]<class T>(T) {
-    static_cast<T*>(p.of_choices.data)[thread_index()] =
-        from_float<T>(row < 0 ? 0 : p.of_rows[row]);
-  });
+  if (blockIdx.x >= *p.tiles.count) return;
+  const RowTile tile = p.tiles.tiles[blockIdx.x];
+  for (int index = threadIdx.x % 32; index < p.rows.cols / 8; index += 32) {
+    const auto bias = eight<T>(p.biases, tile.group, index);
+#pragma unroll 4
+    for (int row = tile.first + threadIdx.x / 32; row < tile.end; row += kThreads / 32) {
+      const auto values = eight<T>(p.rows, row, index);
+      float sums[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sums[i] = values[i] + bias[i];
+      eight<T>(p.rows, row, index) = Vector<T, 8>::of(sums);
+    }
+  }
 }
 
 // A block has some columns of one expert. A thread has eight of them, in every kSumParts-th row.
 constexpr int kSumColumns = 64, kSumParts = kThreads * 8 / kSumColumns;
 
 struct SumParams {
-  const int* offsets;
-  const float* scores;  // optional
-  Matrix rows, sums;
+  Routing routing;
+  Matrix values, sums;
+  bool of_tokens;
 
   XOPS_HOST_DEVICE int blocks_per_expert() const { return ceil_div(sums.cols, kSumColumns); }
 };
@@ -113,12 +143,14 @@ __global__ void __launch_bounds__(kThreads) expert_sum_kernel(const SumParams p)
   const int expert = blockIdx.x / p.blocks_per_expert();
   const int first_column = blockIdx.x % p.blocks_per_expert() * kSumColumns;
   const int part = threadIdx.x * 8 / kSumColumns, own = threadIdx.x * 8 % kSumColumns;
-  const int end = first_column + own < p.sums.cols ? p.offsets[expert + 1] : 0;
+  const int* offsets = p.routing.groups.offsets;
+  const int end = first_column + own < p.sums.cols ? offsets[expert + 1] : 0;
   float sums[8] = {};
 #pragma unroll 4
-  for (int row = p.offsets[expert] + part; row < end; row += kSumParts) {
-    const auto values = eight<T>(p.rows, row, (first_column + own) / 8);
-    const float score = p.scores ? p.scores[row] : 1;
+  for (int row = offsets[expert] + part; row < end; row += kSumParts) {
+    const int source = p.of_tokens ? p.routing.tokens[row] : row;
+    const auto values = eight<T>(p.values, source, (first_column + own) / 8);
+    const float score = p.of_tokens ? p.routing.scores[row] : 1;
 #pragma unroll
     for (int i = 0; i < 8; ++i) sums[i] = fmaf(values[i], score, sums[i]);
   }
@@ -189,16 +221,25 @@ void collect_tokens(const Routing& routing, const Matrix& rows, bool scored, con
   });
 }
 
-void unsort(const Routing& routing, const float* of_rows, const Matrix& of_choices,
-            const Stream& stream) {
-  launch(unsort_kernel, {routing.rows, of_rows, of_choices}, shape_for(routing.choices.count()),
-         stream);
+void score_gradients(const ScoreGradients& args, const Stream& stream) {
+  with_16_bit_type(args.dy.dtype, [&]<class T>(T) {
+    launch(score_gradient_kernel<T>, args, shape_for(32L * args.routing.choices.count()), stream);
+  });
 }
 
-void sum_by_expert(const Routing& routing, const Matrix& rows, bool scored, const Matrix& sums,
-                   const Stream& stream) {
-  const SumParams params{routing.groups.offsets, scored ? routing.scores : nullptr, rows, sums};
+void add_biases(const RowGroups& groups, const Matrix& biases, const Matrix& rows,
+                const Stream& stream) {
+  const int height = RowGroups::height(0);
   with_16_bit_type(rows.dtype, [&]<class T>(T) {
+    launch(add_biases_kernel<T>, {groups.tiles(height), biases, rows},
+           {most_row_tiles(rows.rows, groups.count, height), kThreads}, stream);
+  });
+}
+
+void sum_by_expert(const Routing& routing, const Matrix& values, bool of_tokens, const Matrix& sums,
+                   const Stream& stream) {
+  const SumParams params{routing, values, sums, of_tokens};
+  with_16_bit_type(values.dtype, [&]<class T>(T) {
     launch(expert_sum_kernel<T>, params, {sums.rows * params.blocks_per_expert(), kThreads},
            stream);
   });

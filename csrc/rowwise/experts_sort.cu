@@ -100,7 +100,10 @@ __global__ void __launch_bounds__(kSortThreads) place_kernel(const SortParams p)
     }
     row = __shfl_sync(~0u, row, __ffs(alike) - 1) + rank;
     if (choice < p.end()) routing.rows[choice] = expert >= 0 ? row : -1;
-    if (expert >= 0) routing.scores[row] = score;
+    if (expert >= 0) {
+      routing.tokens[row] = choice / routing.choices.per_token();
+      routing.scores[row] = score;
+    }
   }
 }
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import (
 from torch.utils.flop_counter import FlopCounterMode
 
 import xops
-from tests.experts import GATES, Routed, on_cpu_and_hopper
+from tests.experts import GATES, Routed
 from tests.inputs import NAMES, mlp_inputs
 from tests.lora import Adapted
 from tests.references import eager_swiglu
@@ -127,10 +127,9 @@ def test_the_experts_results_stay_the_same(device, then, stops_early, t, case):
 
 
 @each_ending
-@on_cpu_and_hopper
-def test_experts_with_an_unfused_gate(place, then):
+def test_experts_with_an_unfused_gate(device, then):
     case = Routed(GATES["gpt_oss"], True, (16, 8))
-    inputs = case.inputs(place, t=(3, 50), o=24, routing="skipped")
+    inputs = case.inputs(device, t=(3, 50), o=24, routing="skipped")
     actual = step(checkpointed(case.fused, then), inputs)
     assert_same_bits(actual, step(lambda *args: then(case.fused(*args)), inputs))
 

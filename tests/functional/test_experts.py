@@ -20,7 +20,6 @@ from tests.experts import (
     check_experts,
     check_experts_in_kernels,
     choose,
-    on_cpu_and_hopper,
 )
 from tests.inputs import LAYOUTS
 from tests.support import (
@@ -54,25 +53,23 @@ def test_routings(device, routing, t, count, k):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("ranks", [(0, 0), (16, 8), (72, 0), (0, 16)], ids=str)
 @pytest.mark.parametrize("gate", GATES)
-@on_cpu_and_hopper
-def test_gates_layouts_and_adapters(place, gate, ranks, transposed, dtype):
+def test_gates_layouts_and_adapters(device, gate, ranks, transposed, dtype):
     case, sizes = (
         Routed(GATES[gate], transposed, ranks),
         {"t": 200, "d": 72, "h": 136, "routing": "skipped"},
     )
     if case.gate.limit:  # on values that are rounded, for all that is continuous in them
         check_experts_in_kernels(
-            place, case, dtype, **sizes, trained={*BASE, *FACTORS} - {*BELOW_THE_GATE}
+            device, case, dtype, **sizes, trained={*BASE, *FACTORS} - {*BELOW_THE_GATE}
         )
-    check_experts_in_kernels(place, case, dtype, **sizes)
+    check_experts_in_kernels(device, case, dtype, **sizes)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("trained", [*zip(BASE + FACTORS), ()], ids=str)
 @pytest.mark.parametrize("gate", ["silu", "gpt_oss"])
-@on_cpu_and_hopper
-def test_each_gradient_alone(place, gate, trained, recompute):
-    check_experts_in_kernels(place, Routed(GATES[gate], False, (8, 8), recompute), trained=trained)
+def test_each_gradient_alone(device, gate, trained, recompute):
+    check_experts_in_kernels(device, Routed(GATES[gate], False, (8, 8), recompute), trained=trained)
 
 
 @pytest.mark.parametrize("routing", ["uneven", "skipped", "repeated"])
@@ -82,10 +79,9 @@ def test_a_few_tokens_without_gradients(device, t, count, k, routing):
 
 
 @pytest.mark.parametrize("gate", GATES)
-@on_cpu_and_hopper
-def test_one_token_with_each_gate(place, gate):
+def test_one_token_with_each_gate(device, gate):
     check_experts_in_kernels(
-        place, Routed(GATES[gate]), torch.float16, t=1, trained=(), scores_dtype=torch.float32
+        device, Routed(GATES[gate]), torch.float16, t=1, trained=(), scores_dtype=torch.float32
     )
 
 
@@ -154,7 +150,9 @@ def test_the_gradient_of_b3_takes_unrounded_scores(device):
     assert_matches(PLAIN.fused, PLAIN.eager, inputs)
 
 
-def check_small_scores(device, gate, trained):
+@pytest.mark.parametrize("trained", [BASE + FACTORS, ("w3",), ("b3",), ("lora_a3",)], ids=str)
+@pytest.mark.parametrize("gate", ["silu", "gpt_oss"])
+def test_small_scores_under_a_loss_scale(device, gate, trained):
     """In fp16 such a score underflows, alone or times a hidden value, but not times dy."""
     case = Routed(GATES[gate], ranks=(0, 8))
     inputs = case.inputs(device, torch.float16, trained=trained, scores_dtype=torch.float32)
@@ -164,20 +162,25 @@ def check_small_scores(device, gate, trained):
     )
 
 
-each_scored_gradient = pytest.mark.parametrize(
-    "trained", [BASE + FACTORS, ("w3",), ("b3",), ("lora_a3",)], ids=str
-)
+@pytest.mark.parametrize("ranks", [(0, 0), (0, 8)], ids=str)
+@pytest.mark.parametrize("gate", ["silu", "gpt_oss"])
+def test_a_loss_scale_that_only_the_scores_bring_into_range(device, gate, ranks):
+    """In fp16, dy's products with the down projection would overflow without the scores."""
+    case = Routed(GATES[gate], ranks=ranks)
+    inputs = case.inputs(device, torch.float16, scores_dtype=torch.float32)
+    inputs["scores"].detach().mul_(1e-3)
+    inputs["w3"].detach().mul_(4)
+    assert_matches(
+        lambda *args: case.fused(*args) * 8192, lambda *args: case.eager(*args) * 8192, inputs
+    )
 
 
-@each_scored_gradient
-def test_small_scores_under_a_loss_scale(device, trained):
-    check_small_scores(device, "silu", trained)
-
-
-@each_scored_gradient
-@on_cpu_and_hopper
-def test_small_scores_with_an_unfused_gate(place, trained):
-    check_small_scores(place, "gpt_oss", trained)
+@pytest.mark.parametrize("trained", [BASE + FACTORS, ("scores",)], ids=str)
+def test_a_score_of_zero_has_a_gradient_in_fp16(device, trained):
+    case = Routed(ranks=(8, 8))
+    inputs = case.inputs(device, torch.float16, routing="skipped", trained=trained)
+    inputs["scores"].detach()[::2] = 0
+    assert_matches(case.fused, case.eager, inputs)
 
 
 def test_ids_in_32_bits(device):
@@ -223,10 +226,9 @@ def test_a_token_reaches_only_its_own_experts(device):
 
 
 @pytest.mark.parametrize("has_gradient", [False, True])
-@on_cpu_and_hopper
-def test_a_value_on_the_limit_follows_either_rule_of_torch(place, has_gradient):
+def test_a_value_on_the_limit_follows_either_rule_of_torch(device, has_gradient):
     case = Routed(GATES["clamped"])
-    inputs = case.inputs(place, trained=("b12",))
+    inputs = case.inputs(device, trained=("b12",))
     inputs["w12"].zero_()
     inputs["b12"].detach().fill_(case.gate.limit)
     with mock.patch("xops.functional.experts.LIMIT_HAS_GRADIENT", has_gradient):
@@ -334,9 +336,18 @@ def test_a_negative_id_stops_a_kernel(t):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("kind", ["grouped_linear", "grouped_gate_up", "grouped_gate_up_grad"])
-def test_each_tile(kind, transposed):
-    kind, case = xops._C.Kind.__members__[kind], Routed(transposed=transposed, ranks=(16, 8))
+@pytest.mark.parametrize(
+    ("kind", "ranks"),
+    [
+        ("grouped_linear", (16, 8)),
+        ("grouped_gate_up", (16, 8)),
+        ("grouped_gate_up", (0, 0)),  # which gathers x
+        ("grouped_gate_up_grad", (16, 8)),
+    ],
+    ids=str,
+)
+def test_each_tile(kind, ranks, transposed):
+    kind, case = xops._C.Kind.__members__[kind], Routed(transposed=transposed, ranks=ranks)
     multicasts = xops._C.Multicast.__members__.values()
     for tile, multicast in itertools.product(range(len(xops._C.tiles(kind))), multicasts):
         with constrained(kind, tile=tile, multicast=multicast):
@@ -389,6 +400,15 @@ def test_a_step_runs_only_our_kernels(transposed):
     names = kernel_names(lambda: step(case.fused, inputs, dy))
     assert names
     assert [name for name in names if "xops" not in name] == []
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("h", "copies"), [(1024, 0), (1032, 1)])
+def test_narrow_experts_read_x_where_it_lies(h, copies):
+    inputs = PLAIN.inputs("cuda", t=2000, h=h, trained=())
+    names = kernel_names(lambda: PLAIN.fused(*inputs.values()))
+    assert sum("spread" in name for name in names) == copies
+    assert_matches(PLAIN.fused, PLAIN.eager, inputs)
 
 
 @pytest.mark.usefixtures("_gpu_tiers")

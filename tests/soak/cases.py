@@ -110,17 +110,22 @@ def _draw_experts(seed, device):
         "trained": draw.choice((BASE + FACTORS, (), draw.sample(BASE + FACTORS, 3))),
         **{name: draw.choice((*LAYOUTS, *["contiguous"] * 4)) for name in BASE},
     }
-    is_hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+    pools_scratch, tier = draw.random() < 0.5, "reference"
+    if device == "cuda" and torch.cuda.get_device_capability() == (9, 0):
+        tier = "hopper"
+    # With fewer rows, the portable tier may leave a call to plain PyTorch.
+    if device == "cuda" and t * k > count and (tier == "reference" or draw.random() < 0.3):
+        tier = "portable"
     return Case(
         seed,
-        f"case {seed}, experts {t}x{d}x{h}x{o}, {k} of {count}, {dtype} {routed} {options}",
+        f"case {seed}, experts {t}x{d}x{h}x{o}, {k} of {count}, {dtype} {tier} {routed} {options}",
         routed.fused,
         routed.eager,
         functools.partial(routed.inputs, device, dtype, t, d, h, o, count, k, **options),
         draws=draws(t, d, h, o),
         autocast=autocast,
-        tier="hopper" if is_hopper else "reference",
-        pools_scratch=draw.random() < 0.5,
+        tier=tier,
+        pools_scratch=pools_scratch,
         workspace=1 << 30,
         is_order_alone=False,
     )

@@ -56,18 +56,15 @@ class Gate(NamedTuple):
             return torch.ops.xops.gated_mul_forward(both, None, self.activation)
         return self.multiply(*map(widen, self.clamp(*self.split(both))))
 
-    def backward(
-        self, dhidden: Tensor, scores: Tensor, both: Tensor, limit_has_gradient: bool
-    ) -> Any:
+    def backward(self, dhidden: Tensor, both: Tensor, limit_has_gradient: bool) -> Any:
         if self.is_plain():
-            dhidden = dhidden.mul_(scores).to(both.dtype)
             return torch.ops.xops.gated_mul_backward(
-                dhidden, both, None, self.activation, True, False
+                dhidden.to(both.dtype), both, None, self.activation, True, False
             )[0]
         gate, up = self.split(both)
         low_gate, low_up = map(widen, self.clamp(gate, up))
         dgate, dup = gated_grads(
-            widen(dhidden) * scores, self.slope * low_gate, low_up + self.up_offset, self.activation
+            dhidden, self.slope * low_gate, low_up + self.up_offset, self.activation
         )
         if self.limit:
             is_within = torch.le if limit_has_gradient else torch.lt

@@ -56,6 +56,12 @@ class _Layer(NamedTuple):
         y = rows.product(x, self.weight.mT, self.bias)
         return y if self.b is None else y.add_(rows.product(self.u(rows, x), self.b.mT))
 
+    def unrounded_forward(self, rows: Sorted, x: Tensor) -> Tensor:
+        y = rows.unrounded_product(x, self.weight.mT)
+        if self.bias is not None:
+            y += rows.of_expert(self.bias)
+        return y if self.b is None else y.add_(rows.product(self.u(rows, x), self.b.mT))
+
     def backward(self, rows: Sorted, dy: Tensor, unrounded: bool = False) -> Tensor:
         dx = (rows.unrounded_product if unrounded else rows.product)(dy, self.weight)
         return dx if self.a is None else dx.add_(rows.product(self.v(rows, dy), self.a))
@@ -264,32 +270,53 @@ class _Backward(_Experts):
             grads[name] = rows.outer_product(left, right, self._is_in_float(name))
         return grads
 
+    def _scores_dy(self) -> bool:
+        """Whether the scores go on dy, as in eager PyTorch. csrc/layers/experts.cpp says why."""
+        return self.dy.dtype == torch.float16
+
     def _through_down(self, rows: Sorted, both: Any, grads: dict[str, Tensor]) -> Any:
         """Returns the gradient of gate and up, if that is needed."""
-        needs, wanted, down = Needs.of(self.wanted), self._wanted(), self.down
+        needs, wanted = Needs.of(self.wanted), self._wanted()
         dy, scores = rows.spread(self.dy), rows.sort(self.scores)
         if "b3" in wanted:
             grads["b3"] = rows.sums(widen(dy) * scores, dy.itemsize == 2)
         if not needs.gate_up:
             return None
-        hidden = self.gate.forward(widen(both))
+        through = self._with_scores_on_dy if self._scores_dy() else self._with_late_scores
+        dhidden = through(rows, dy, scores, self.gate.forward(widen(both)), grads)
+        if not needs.dgate_up:
+            return None
+        return self.gate.backward(given(dhidden), both, self.limit_has_gradient)
+
+    # These two add the gradients of the scores and of the down projection's weight and factors.
+    # They return that of the hidden values, if it is needed.
+
+    def _with_scores_on_dy(
+        self, rows: Sorted, dy: Tensor, scores: Tensor, hidden: Tensor, grads: dict[str, Tensor]
+    ) -> Maybe:
+        down, hidden, scored = self.down, hidden.to(dy.dtype), (dy * scores).to(dy.dtype)
+        grads |= self._parameter_gradients(rows, down, scored, hidden)
+        if "scores" in self._wanted():
+            results = down.unrounded_forward(rows, hidden)
+            grads["scores"] = rows.unsort((dy * results).sum(1, keepdim=True))
+        return down.backward(rows, scored) if Needs.of(self.wanted).dgate_up else None
+
+    def _with_late_scores(
+        self, rows: Sorted, dy: Tensor, scores: Tensor, hidden: Tensor, grads: dict[str, Tensor]
+    ) -> Maybe:
+        needs, wants_scores, down = Needs.of(self.wanted), "scores" in self._wanted(), self.down
         if needs.hidden:
-            # In fp16, a small score times a hidden value underflows, whatever the loss scale is.
-            is_half = dy.dtype == torch.float16
-            left, right = (dy * scores, hidden) if is_half else (dy, hidden * scores)
-            grads |= self._parameter_gradients(rows, down, left.to(dy.dtype), right.to(dy.dtype))
+            grads |= self._parameter_gradients(rows, down, dy, (hidden * scores).to(dy.dtype))
         if not needs.dhidden:
             return None
         # The gradient of scores that are wider than dy would show this product's rounding.
-        dhidden = down.backward(rows, dy, "scores" in wanted and scores.itemsize > dy.itemsize)
-        if "scores" in wanted:
+        dhidden = down.backward(rows, dy, wants_scores and scores.itemsize > dy.itemsize)
+        if wants_scores:
             sums = (dhidden * hidden).sum(1, keepdim=True)
             if down.bias is not None:
                 sums += (widen(dy) * rows.of_expert(down.bias)).sum(1, keepdim=True)
             grads["scores"] = rows.unsort(sums)
-        if not needs.dgate_up:
-            return None
-        return self.gate.backward(dhidden, scores, both, self.limit_has_gradient)
+        return widen(dhidden) * scores if needs.dgate_up else None
 
     def reference(self) -> list[Tensor]:
         rows, needs, wanted, both = self._sort(), Needs.of(self.wanted), self._wanted(), self.saved
@@ -319,7 +346,8 @@ class _Backward(_Experts):
         stacks = [getattr(self, name) for name in wanted if name.startswith(("w", "lora"))]
         passes = ("x" in wanted) + (self.saved is None and needs.gate_up)
         each = sum(one.shape[1] * one.shape[2] for one in stacks)
-        each += passes * self.gate_up.multiplies() + needs.dhidden * self.down.multiplies()
+        downs = needs.dgate_up + ("scores" in wanted) if self._scores_dy() else needs.dhidden
+        each += passes * self.gate_up.multiplies() + downs * self.down.multiplies()
         return int(2 * self.experts.numel() * each)
 
 

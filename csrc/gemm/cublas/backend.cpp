@@ -1,8 +1,10 @@
 // Runs a product's terms through cuBLAS one by one, and each part of its epilogue as a row kernel.
+#include <array>
 #include <climits>
 #include <utility>
 
 #include "gemm/queue.h"
+#include "rowwise/experts.h"
 
 namespace xops::gemm {
 namespace {
@@ -111,9 +113,20 @@ void run_dynamic(Queue& queue, const Gemm& g) {
   queue.release(dense.out);
 }
 
+void run_grouped(Queue& queue, const Gemm& g) {
+  const Matrix product = queue.runtime.multiply_groups(g.terms[0], g.grouping, {});
+  queue.launch(rowwise::copy, std::array{rowwise::Copy{product, g.out}});
+  queue.runtime.release(product.data);
+  if (g.bias) queue.launch(rowwise::add_biases, *g.grouping.rows, g.bias, g.out);
+  if (!g.lora.a) return;
+  const Matrix term = queue.runtime.multiply_groups(g.lora, g.grouping, {});
+  queue.add(term, g.out);
+  queue.runtime.release(term.data);
+}
+
 class Cublas final : public Backend {
  public:
-  constexpr Cublas() : Backend({INT_MAX - 1, "2^31 - 2", true, 0, true}) {}
+  constexpr Cublas() : Backend({INT_MAX - 1, "2^31 - 2", true, 0, true, false}) {}
 
   bool supports(Parts parts, DType) const override {
     using enum Part;
@@ -122,6 +135,7 @@ class Cublas final : public Backend {
                             kResidual, kFloatResult, kAccumulate}) ||
            parts.match({kGate}, {kSilu, kGelu, kGeluTanh, kLora, kBias}) ||
            parts.match({kGateGrad}, {kSilu, kGelu, kGeluTanh, kLora, kLoraDropout}) ||
+           parts.match({kGroups}, {kLora, kBias, kFloatResult}) ||
            parts.match({kDynamicExtent}, {kBias, kFloatResult, kAccumulate, kAccumulateIn16Bits});
   }
 
@@ -138,7 +152,9 @@ class Cublas final : public Backend {
 
   void run(Queue& queue, std::span<const Gemm> batch) const override {
     for (const Gemm& g : batch) {
-      if (g.gate)
+      if (g.grouping)
+        run_grouped(queue, g);
+      else if (g.gate)
         run_gate(queue, g, *g.gate);
       else if (g.gate_grad)
         run_gate_grad(queue, g, *g.gate_grad);

@@ -100,7 +100,7 @@ class Scores {
   // Lane l keeps row l % 16 of block l / 16.
   __device__ __forceinline__ void begin(const Params& p, const WarpTile& tile) {
     const int row = tile.row + lane_index() / 16 * 64 + lane_index() % 16;
-    score_ = row < tile.end_row ? p.scores[row] : 0;
+    score_ = p.scores && row < tile.end_row ? p.scores[row] : 1;
   }
 
   __device__ __forceinline__ Rows rows_of(int block) const {

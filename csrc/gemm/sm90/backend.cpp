@@ -25,6 +25,7 @@ Shape shape_of(const Gemm& g) {
   shape.transposed_b = g.grouping.is_k || !row_major(first.b);
   shape.groups = g.grouping ? g.grouping.rows->count : 0;
   shape.groups_divide_k = g.grouping.is_k;
+  shape.gathers_a = first.a.sources;
   shape.dynamic_m = g.extent && !g.extent.is_k && !g.softmax;
   shape.float_out = !g.softmax && g.out.dtype == DType::kFloat32;
   shape.masking = g.lora.masks      ? Masking::kTerm
@@ -68,7 +69,7 @@ bool can_add_residual(const Gemm& g) {
 
 class Sm90 final : public Backend {
  public:
-  constexpr Sm90() : Backend({kMaxExtent, "2^28", false, kTileK, false}) {}
+  constexpr Sm90() : Backend({kMaxExtent, "2^28", false, kTileK, false, true}) {}
 
   bool supports(Parts parts, DType dtype) const override {
     const size_t row = find_row(parts);

@@ -1,5 +1,6 @@
 // The one Hopper GEMM: persistent and warp-specialised. Two threads of the first warpgroup feed
-// the stages by TMA; the other two warpgroups multiply them and run the epilogue.
+// the stages by TMA, and its last two warps copy a gathered A. The other two warpgroups
+// multiply the stages and run the epilogue.
 //
 // An epilogue provides
 //   Params, kProblems           what the device reads of a Gemm, and how many one launch takes
@@ -15,6 +16,7 @@
 
 #include "common/launch.cuh"
 #include "gemm/epilogue/staging.cuh"
+#include "gemm/sm90/gather.cuh"
 #include "gemm/sm90/mainloop.cuh"
 #include "gemm/sm90/producer.cuh"
 
@@ -116,8 +118,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   const uint32_t address = uniform(cute::cast_smem_ptr_to_uint(shared_memory));
   auto& storage = *static_cast<Storage*>(__cvta_shared_to_generic(address));
   const int warp = uniform(threadIdx.x / 32);
+  const bool gathers = params.problems[0].operands.gathers();
 
-  if (warp == 0 && cute::elect_one_sync()) storage.init_barriers(params.schedule.cluster);
+  if (warp == 0 && cute::elect_one_sync()) storage.init_barriers(params.schedule.cluster, gathers);
   if (Epilogue::kCanSumA && warp / 2 == 1) {
     storage.ones[threadIdx.x % 64] = pack<T>(1.0f, 1.0f);
     cute::tma_store_fence();
@@ -148,7 +151,12 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (warp == 0 && cute::elect_one_sync()) produce<false, Config>(storage, schedule, params);
+    if constexpr (decltype(params.problems[0].operands)::kCanGather) {
+      if (gathers && warp >= 2)
+        return gather<Config>(storage, schedule, params.problems[0].operands.gathered);
+    }
+    if (warp == 0 && !gathers && cute::elect_one_sync())
+      produce<false, Config>(storage, schedule, params);
     if (warp == 1 && cute::elect_one_sync()) produce<true, Config>(storage, schedule, params);
     if (!kRedraws && warp == 2 && cute::elect_one_sync()) prefetch_first_tile(params);
   } else {

@@ -140,12 +140,28 @@ struct TiledOperand {
   }
 };
 
+// An A whose rows are looked up, which gather.cuh loads in the place of TMA.
+struct Gathered {
+  const int* sources;  // null for any other A
+  const char* data;
+  int pitch;  // in bytes
+  int cols;
+
+  static Gathered of(const Operand& a) {
+    check(!a.sources || (row_major(a) && a.row_stride <= kMaxGatheredStride),
+          "these rows cannot be gathered");
+    return {a.sources, static_cast<const char*>(a.data), int(a.row_stride * size_of(a.dtype)),
+            int(a.cols)};
+  }
+};
+
 // With two `Weights`, each B tile is half from one matrix and half from another, so that both
 // results of a column land in one thread.
 template <class Config, int Terms, int Weights>
 struct Operands {
   static constexpr int kCols = Config::kN / Weights;  // a tile's columns in each weight
   static constexpr bool kMasksTerm = Config::kMasking == Masking::kTerm;
+  static constexpr bool kCanGather = Config::kGrouped && Weights == 2;
   static constexpr int kTerms = Terms + kMasksTerm, kMaps = kTerms * (1 + Weights);
 
   TiledOperand<Config::kM, kTerms, 1, Config::kGrouped> a;
@@ -153,11 +169,13 @@ struct Operands {
   std::conditional_t<kMasksTerm, TermMasks, Mask> masks;
   int terms;
   std::conditional_t<Config::kGrouped, Groups, std::monostate> groups;
+  std::conditional_t<kCanGather, Gathered, std::monostate> gathered;
 
   // The next term, unless it is absent. The masks are set before the first.
   void add(const Term& term, Setup& setup) {
     if (!term.a) return;
     if constexpr (Config::kGrouped) groups = Groups::of(setup.grouping, Config::kM);
+    if constexpr (kCanGather) gathered = Gathered::of(term.a);
     Matrix weights[Weights] = {term.b};
     if constexpr (Weights == 2) weights[1] = term.up_b;
     // B's rows are the result's columns, which are stored in chunks of eight.
@@ -174,6 +192,11 @@ struct Operands {
       add(term, setup);
     }
     add(term, setup);
+  }
+
+  __device__ __forceinline__ bool gathers() const {
+    if constexpr (kCanGather) return gathered.sources;
+    return false;
   }
 
   template <bool IsB>

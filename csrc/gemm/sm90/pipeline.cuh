@@ -17,6 +17,7 @@ using Barrier = cutlass::arch::ClusterBarrier;
 using LoadBarrier = cutlass::arch::ClusterTransactionBarrier;
 
 inline constexpr int kConsumerWarps = 8;
+inline constexpr int kGatherThreads = 64;
 inline constexpr int kRowBytes = 2 * kTileK;        // one row of a stage, in either orientation
 inline constexpr int kPanelBytes = 64 * kRowBytes;  // 64 rows of A or B, for all kTileK
 
@@ -68,9 +69,9 @@ struct SharedStorage {
 
   DynamicSchedule schedule;
 
-  __device__ void init_barriers(int cluster) {
+  __device__ void init_barriers(int cluster, bool gathers) {
     for (int s = 0; s < kStages; ++s) {
-      full[s].init(2);
+      full[s].init(1 + (gathers ? kGatherThreads : 1));
       empty[s].init(cluster * (Config::kPingpong ? 4 : 8));
     }
     for (Barrier& barrier : order) barrier.init(4);

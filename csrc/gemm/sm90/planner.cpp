@@ -74,6 +74,7 @@ Grid make_grid(const Shape& shape, const Candidate& c, const Constraints& constr
   Grid grid{};
   if (c.cluster == 2) {
     grid.multicast = constraints.multicast.value_or(choose_multicast(c.tile(), tiles_m, tiles_n));
+    if (shape.gathers_a) grid.multicast = Multicast::kB;
   }
   grid.units_m = ceil_div(tiles_m, grid.multicast == Multicast::kB ? 2 : 1);
   grid.units_n = ceil_div(tiles_n, grid.multicast == Multicast::kA ? 2 : 1);
@@ -155,18 +156,30 @@ Shape typical_shape(const Shape& grouped, const Tile& tile) {
   return shape;
 }
 
-// Whether groups divide M, and each one's B is so small that it stays in L2 for all its rows.
+// Whether each group's B is so small that it stays in L2 for all the group's rows.
 bool has_resident_weights(Kind kind, const Shape& shape) {
   const double weights = ungrouped(kind) == Kind::kGateUp ? 2 : 1;
-  return shape.groups && !shape.groups_divide_k &&
-         weights * shape.n * shape.k_blocks * 2 * kTileK <= kResidentBytes;
+  return weights * shape.n * shape.k_blocks * 2 * kTileK <= kResidentBytes;
 }
 
-// Where groups divide M, a B that cannot stay in L2 comes from memory for each tile that reads it.
-// A cluster halves that, if the groups are long enough for both its tiles. The costs do not see it.
-bool shares_weights(Kind kind, const Shape& shape) {
-  return shape.groups && !shape.groups_divide_k && !has_resident_weights(kind, shape) &&
-         shape.m >= kLeastSharingRows * shape.groups;
+// What the costs do not see where groups divide M. It holds if the groups are long enough for both
+// tiles of a cluster.
+void constrain_long_groups(Kind kind, const Shape& shape, Constraints& constraints) {
+  if (!shape.groups_divide_m() || shape.m < kLeastSharingRows * shape.groups) return;
+  // A B that cannot stay in L2 comes from memory for each tile that reads it, and a cluster halves
+  // that.
+  if (!constraints.multicast && (shape.gathers_a || !has_resident_weights(kind, shape)))
+    constraints.multicast = Multicast::kB;
+  // Gathering slows each block of K alike, and the widest tile has the fewest.
+  if (!constraints.tile && shape.gathers_a) constraints.tile = 0;
+}
+
+// Where groups divide M, a raster group is one row of tiles if B stays in L2, and else about as
+// many as have the same B.
+int grouped_raster_rows(Kind kind, const Shape& shape, const Tile& tile, const Grid& grid) {
+  if (has_resident_weights(kind, shape)) return 1;
+  const int unit_m = tile.m * (grid.multicast == Multicast::kB ? 2 : 1);
+  return std::min<int64_t>(grid.group, ceil_div(shape.m, shape.groups * unit_m));
 }
 
 // The schedule has room for the most tiles that the groups can have.
@@ -220,7 +233,7 @@ Plan plan(Kind kind, std::span<const Shape> shapes, int sm_count, const Constrai
           const Costs& costs) {
   check_request(kind, shapes, sm_count);
   Constraints constraints = given;
-  if (!given.multicast && shares_weights(kind, shapes[0])) constraints.multicast = Multicast::kB;
+  constrain_long_groups(kind, shapes[0], constraints);
   const int64_t longest = std::ranges::max(shapes, {}, &Shape::k_blocks).k_blocks;
   const bool tile_is_forced = constraints.tile && size_t(*constraints.tile) < tiles(kind).size() &&
                               can_load({kind, *constraints.tile}, shapes);
@@ -253,8 +266,9 @@ Plan plan(Kind kind, std::span<const Shape> shapes, int sm_count, const Constrai
   best->masked = std::ranges::any_of(shapes, is_masked);
   for (Grid& grid : std::span(best->schedule.grids, shapes.size())) {
     choose_group(grid, tiles(kind)[best->tile], sm_count / best->schedule.cluster,
-                 shapes[0].groups && !shapes[0].groups_divide_k);
-    if (has_resident_weights(kind, shapes[0])) grid.set_group(true, 1);
+                 shapes[0].groups_divide_m());
+    if (shapes[0].groups_divide_m())
+      grid.set_group(true, grouped_raster_rows(kind, shapes[0], tiles(kind)[best->tile], grid));
     if (constraints.group) grid.set_group(*constraints.group > 0, std::abs(*constraints.group));
   }
   return *best;

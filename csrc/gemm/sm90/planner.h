@@ -23,7 +23,9 @@ struct Shape {
   Masking masking = Masking::kNone;
   int groups = 0;  // that divide M, or K
   bool groups_divide_k = false;
+  bool gathers_a = false;  // so no cluster has it in common
 
+  bool groups_divide_m() const { return groups && !groups_divide_k; }
   double result_bytes() const { return (float_out ? 4.0 : 2.0) * m * n; }
   auto operator<=>(const Shape&) const = default;
 };

@@ -91,7 +91,8 @@ __device__ __forceinline__ void produce(Storage& storage, const AnySchedule& sch
   });
 
   // The other block arrives on this one's barriers, which must outlive its last arrival.
-  const int laps = IsB || params.schedule.cluster == 1 ? 0 : Storage::kStages;
+  // Of the two producers, only that of B runs in every grouped product.
+  const int laps = IsB == Config::kGrouped && params.schedule.cluster > 1 ? Storage::kStages : 0;
   for (int s = 0; s < laps; ++s, cursor.step()) {
     storage.empty[cursor.stage].wait(cursor.phase);
   }

@@ -35,10 +35,10 @@ inline constexpr auto kTable = [] {
       {Kind::kSoftmax, {kDynamicExtent, kSoftmax, kStatistics}, {kBias}},
       // Tilted exponentials need bf16's range.
       {Kind::kSoftmax, {kDynamicExtent, kSoftmax, kTilt}, {kBias}, false},
-      {Kind::kGroupedLinear, {kGroups}, {kLora, kBias, kFloatResult, kAccumulate}},
-      {Kind::kGroupedGateUp, {kGroups, kGate, kSilu}, {kLora, kBias}},
-      {Kind::kGroupedGateUp, {kGroups, kGate, kGelu}, {kLora, kBias}},
-      {Kind::kGroupedGateUp, {kGroups, kGate, kGeluTanh}, {kLora, kBias}},
+      {Kind::kGroupedLinear, {kGroups}, {kLora, kBias, kFloatResult}},
+      {Kind::kGroupedGateUp, {kGroups, kGate, kSilu}, {kGather, kLora, kBias}},
+      {Kind::kGroupedGateUp, {kGroups, kGate, kGelu}, {kGather, kLora, kBias}},
+      {Kind::kGroupedGateUp, {kGroups, kGate, kGeluTanh}, {kGather, kLora, kBias}},
       {Kind::kGroupedGateUpGrad, {kGroups, kGateGrad, kSilu}, {kLora}},
       {Kind::kGroupedGateUpGrad, {kGroups, kGateGrad}, {kGelu, kGeluTanh, kLora}},
   });
