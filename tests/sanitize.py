@@ -2,10 +2,12 @@
 
     compute-sanitizer --tool racecheck python -m tests.sanitize
 
-racecheck cannot take the tests themselves: it aborts in the cuBLAS kernels of their references.
+racecheck cannot take the tests themselves: it aborts in the cuBLAS kernels of their references. For
+the other tools, `--portable` adds the experts' kernels that run only beside cuBLAS.
 """
 
 import itertools
+import sys
 
 import torch
 
@@ -52,6 +54,11 @@ def adapters():
                     step(case.call, inputs)
 
 
+def experts_in_fp16():
+    case = Routed(ranks=(16, 8))
+    step(case.fused, case.inputs(DEVICE, torch.float16, routing="skipped"))
+
+
 def experts():
     case = Routed(ranks=(16, 8))
     inputs = case.inputs(DEVICE, t=600, d=136, h=264, routing="skipped")
@@ -66,10 +73,7 @@ def experts():
                     )
     case = Routed(GATES["gpt_oss"], transposed=True)
     step(case.fused, case.inputs(DEVICE, routing="one expert"))
-    case = Routed(ranks=(16, 8))
-    for tier in ("hopper", "portable"):
-        with limit_tier(tier):
-            step(case.fused, case.inputs(DEVICE, torch.float16, routing="skipped"))
+    experts_in_fp16()
     xops.moe_swiglu(*Routed().inputs(DEVICE, t=1, routing="skipped", trained=()).values())
 
 
@@ -95,5 +99,8 @@ if __name__ == "__main__":
     adapters()
     experts()
     row_kernels()
+    if "--portable" in sys.argv:
+        with limit_tier("portable"):
+            experts_in_fp16()
     torch.get_device_module(DEVICE).synchronize()
     print(f"ran every call on {DEVICE}")
